@@ -9,7 +9,7 @@ from typing import NamedTuple
 from minidl.backend.core.kernel import Routine
 from minidl.backend.core.layout import Shape
 
-BLOCK = 1 << 17  # Elements.
+BLOCK = 1 << 18  # Elements. With fewer, threads spend their time handing over the interpreter's lock.
 _SHORT_AXIS, _SHORT_REDUCTION = 4, 32
 _LEAST_RUN = 1024  # A reduction across rows is kept whole only if each block still gets this much of every row.
 
@@ -66,7 +66,7 @@ def blocks(shape: Shape, sizes: Shape) -> Iterator[Block]:
     return (Block(*zip(*piece)) for piece in itertools.product(*pieces))
 
 
-def slices(count: int, elements: int, most: int = BLOCK) -> list[slice]:
+def slices(count: int, elements: int, most: int) -> list[slice]:
     """Ranges of `count` items that have `elements` each. A range has at most `most` elements, or else one item."""
     step = max(most // elements, 1)
     return [slice(start, start + step) for start in range(0, count, step)]

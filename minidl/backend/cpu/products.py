@@ -10,7 +10,6 @@ from minidl.backend.core.calls import Matmul
 from minidl.backend.core.layout import Shape
 from minidl.backend.cpu import threads
 from minidl.backend.cpu.blocks import Block, blocks
-from minidl.backend.cpu.functions import without_scalars
 from minidl.backend.cpu.memory import Host, host, widened
 
 _TILE_COST = 1 << 23  # What one more tile costs, in multiplications: a thread wakes, and packs the factors again.
@@ -22,12 +21,13 @@ def multiply(call: Matmul) -> None:
     """Do a product, and its epilogue while each tile is still in the cache."""
     a, b, *bias = map(widened, call.inputs)
     c, *sums = map(host, call.outputs)
+    zeros = np.zeros(c.shape[2], a.dtype)  # NumPy's maximum is several times slower with a number.
 
     def finish(part: Host, columns: slice) -> None:
         if bias:
             part += bias[0][columns]
         if call.relu:
-            without_scalars(np.maximum, part, np.zeros((), part.dtype), part)
+            np.maximum(part, zeros[columns], out=part)
 
     tiled(a, b, c, finish, *sums)
 

@@ -15,7 +15,6 @@ import numpy as np
 Piece = TypeVar("Piece")
 
 _MOST_THREADS = 4  # For pieces made of short NumPy calls, between which the threads take turns in the interpreter.
-_LEAST_PIECES = 2  # Of those for each thread, or waking it costs more than it saves.
 
 
 @functools.cache
@@ -28,7 +27,7 @@ def count() -> int:
 
 def for_each(function: Callable[[Piece], None], pieces: Sequence[Piece], ordered: bool = False) -> None:
     """Call `function` on every piece, in any order unless `ordered`. Returns or raises once no call is running."""
-    _share(function, pieces, 1 if ordered else min(_MOST_THREADS, len(pieces) // _LEAST_PIECES))
+    _share(function, pieces, 1 if ordered else min(_MOST_THREADS, len(pieces)))
 
 
 def for_each_product(function: Callable[[Piece], None], pieces: Sequence[Piece]) -> None:
@@ -36,22 +35,26 @@ def for_each_product(function: Callable[[Piece], None], pieces: Sequence[Piece])
 
     Those would spin long after each product, on the cores that the next kernel needs.
     """
-    blas, lock = _blas(os.getpid())
+    blas, on_openmp, lock = _blas(os.getpid())
 
     def limited(piece: Piece) -> None:
-        with blas.limit(limits=1):  # A BLAS built on OpenMP has a limit for each thread.
+        with on_openmp.limit(limits=1):
             function(piece)
 
     with lock, blas.limit(limits=1):
-        _share(limited if len(pieces) > 1 else function, pieces, len(pieces))
+        _share(limited if len(on_openmp) else function, pieces, len(pieces))
 
 
 @functools.cache
-def _blas(process: int) -> tuple[Any, threading.RLock]:
-    """The control of the BLAS's threads, and a lock that keeps one caller from restoring another's limit."""
+def _blas(process: int) -> tuple[Any, Any, threading.RLock]:
+    """The control of the BLAS's threads, and a lock that keeps one caller from restoring another's limit.
+
+    Between them is the control of a BLAS that is built on OpenMP, which has a limit for each thread.
+    """
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController().select(user_api="blas"), threading.RLock()
+    blas = ThreadpoolController().select(user_api="blas")
+    return blas, blas.select(threading_layer=["openmp", "intel", "gnu"]), threading.RLock()
 
 
 @functools.cache

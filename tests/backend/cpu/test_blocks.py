@@ -46,9 +46,10 @@ def test_small_blocks_give_what_large_ones_do(case, monkeypatch):
         trial.check({buffer: buffer.memory for buffer in trial.before})
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((LONG,), 0), ((9000, 40), 0), ((3, 150_000), 1), ((60, 50, 70), (0, 2))])
+@pytest.mark.parametrize(("shape", "axis"), [((LONG,), 0), ((9000, 40), 0), ((3, 300_000), 1), ((90, 60, 70), (0, 2))])
 def test_reductions_that_span_blocks_match_numpy(shape, axis):
     values = normal(*shape) + 1000
+    assert values.size > blocks.BLOCK
     x, exact = md.tensor(values), values.astype(np.float64)
     np.testing.assert_allclose(x.sum(axis).numpy(), exact.sum(axis), 1e-7)
     np.testing.assert_allclose(x.var(axis).numpy(), exact.var(axis), 1e-6)
