@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from minidl.backend.core.kernel import Kernel
@@ -29,7 +29,7 @@ class Call:
     @property
     def settings(self) -> tuple[Any, ...]:
         """The type of call and its fields other than views."""
-        return (type(self), *(getattr(self, field.name) for field in fields(self)[2:]))
+        return (type(self), *[*vars(self).values()][2:])
 
 
 @dataclass(frozen=True, eq=False)

@@ -80,7 +80,11 @@ class _Product:
         self._set(lt.MatmulDescAttribute.TRANSB, ctypes.c_int32(not _is_row_major(a)))
         self._set(lt.MatmulDescAttribute.EPILOGUE, ctypes.c_uint32(lt.Epilogue[epilogue]))
         if self._vector:  # The heuristic wants an aligned pointer, which it does not follow.
-            self._set(lt.MatmulDescAttribute.BIAS_POINTER, ctypes.c_uint64(2**32))
+            self._point_at(2**32)
+
+    def _point_at(self, vector: int) -> None:
+        self._set(lt.MatmulDescAttribute.BIAS_POINTER, ctypes.c_uint64(vector))
+        self._pointer = vector
 
     def _set(self, attribute: int, value: Any) -> None:
         lt.matmul_desc_set_attribute(self._description, attribute, *_by_pointer(value))
@@ -106,8 +110,8 @@ class _Product:
         return found.value, build
 
     def _run(self, algorithm: Any, workspace: int, addresses: Sequence[int], scratch: int, stream: Any) -> None:
-        if self._vector:
-            self._set(lt.MatmulDescAttribute.BIAS_POINTER, ctypes.c_uint64(addresses[self._vector]))
+        if self._vector and addresses[self._vector] != self._pointer:
+            self._point_at(addresses[self._vector])
         b_layout, a_layout, c_layout = self._layouts
         a, b, c = addresses[0], addresses[1], addresses[self._result]
         lt.matmul(
