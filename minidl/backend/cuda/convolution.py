@@ -34,6 +34,7 @@ _ROLES = {
 }
 # Engines that differ from run to run, or round more than a plain sum of products does.
 _BARRED = ("NONDETERMINISTIC", "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD")
+_UNMARKED = {"weight": "eng17"}  # cuDNN 9.19 gives this Winograd engine no note. With 5 x 5 taps it keeps 3 digits.
 _REFUSALS = (cudnn.cudnnGraphNotSupportedError, RuntimeError)  # The second comes from a descriptor that is refused.
 
 
@@ -97,6 +98,7 @@ class _Engines:
         self.count = graph.get_execution_plan_count()
         self._graph, self._handle, self._selected = graph, handle, -1
         self._uids = [tensor.uid for tensor in (*tensors.values(), result)]
+        self._unmarked = _UNMARKED.get(call.role)
         self._workspace_limit = 2**28 + 2 * dtype.itemsize * sum(map(math.prod, (*inputs, output)))
 
     def build(self, rank: int) -> Operation | None:
@@ -104,6 +106,8 @@ class _Engines:
         try:
             self._select(rank)
         except _REFUSALS:
+            return None
+        if self._graph.get_plan_name_at_index(rank).partition("_")[0] == self._unmarked:
             return None
         workspace = self._graph.get_workspace_size()
         return Operation(workspace, functools.partial(self._run, rank)) if workspace <= self._workspace_limit else None
@@ -116,4 +120,5 @@ class _Engines:
         if rank != self._selected:
             self._select(rank)
         cudnn.set_stream(self._handle, stream.handle)
-        self._graph.execute(dict(zip(self._uids, addresses)), scratch, self._handle)
+        # With overrides, even none, the frontend passes the addresses on without first describing each as a tensor.
+        self._graph.execute(dict(zip(self._uids, addresses)), scratch, self._handle, [], [], [])

@@ -1,5 +1,8 @@
 """Matrix products and convolutions, run at once and in a plan, against float64 on the CPU."""
 
+import itertools
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -38,8 +41,9 @@ def matrix(shape, dtype, transposed=False, gap=0, offset=0):
     return operand(shape, dtype, ((rows + gap) * (columns + gap), *steps), offset)
 
 
-def check(array, expected):
-    tolerance = TOLERANCE[array.dtype.name] * max(np.abs(expected).max(), 1)
+def check(array, expected, size=1):
+    """`size` is that of a typical partial sum, for results too few to show it."""
+    tolerance = TOLERANCE[array.dtype.name] * max(np.abs(expected).max(), size)
     np.testing.assert_allclose(array.get().astype(float), expected, rtol=0, atol=tolerance)
 
 
@@ -125,6 +129,9 @@ def test_tf32_is_used_only_when_asked_for(run, gpu):
 # Input, weight, stride, padding, dilation and groups.
 CONVOLUTIONS = {
     "plain": ((4, 16, 12, 12), (32, 16, 3, 3), (1, 1), (1, 1), (1, 1), 1),
+    "wide": ((4, 64, 12, 12), (64, 64, 3, 3), (1, 1), (1, 1), (1, 1), 1),
+    "five taps": ((4, 32, 12, 12), (32, 32, 5, 5), (1, 1), (2, 2), (1, 1), 1),
+    "one tap": ((4, 64, 12, 12), (32, 64, 1, 1), (2, 2), (0, 0), (1, 1), 1),
     "one channel": ((3, 1, 9, 8), (5, 1, 3, 2), (2, 3), (0, 2), (1, 1), 1),
     "grouped 1d": ((2, 6, 17), (4, 3, 3), (2,), (1,), (2,), 2),
     "depthwise": ((2, 8, 7, 7), (8, 1, 3, 3), (1, 1), (1, 1), (1, 1), 8),
@@ -172,6 +179,58 @@ def test_usual_calls_are_not_lowered(gpu, dtype):
     calls = [Matmul((b, a, vector), (c,), relu=True), Matmul((a, b), (c, vector))]
     calls += [call for case in ("plain", "one channel") for call, _ in convolutions(case, dtype)]
     assert [library_takes(gpu, call) for call in calls] == [True] * len(calls)
+
+
+def with_each_algorithm(gpu, call):
+    """Run `call` with each algorithm that tuning could pick, on outputs that start as NaN. Which one wins varies."""
+    from minidl.backend.cuda import operations, tuning
+
+    def candidates(device, call, tune, library, count, build):
+        return list(itertools.islice(filter(None, map(build, range(count))), tuning.CANDIDATES))
+
+    with gpu.context, gpu.context.lock:
+        with mock.patch.object(tuning, "choose", candidates):
+            found = operations.prepare(gpu, call, tune=True)
+        for operation in found or ():
+            for output in call.outputs:
+                output.fill(np.nan)
+            scratch = gpu.allocate(operation.scratch)
+            operation.run([view.address for view in operations.operands(call)], scratch.address, gpu.context.stream)
+            yield
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("epilogue", ["none", "bias", "bias and relu", "sums"])
+def test_every_product_that_tuning_could_pick_is_right(gpu, dtype, epilogue):
+    tried = 0
+    for m, k, n, flipped in itertools.product((1, 2, 10, 136), (1, 24, 1024), (1, 2, 8, 72), (False, True)):
+        a, a_values = matrix((1, m, k), dtype, transposed=epilogue == "sums")
+        (b, b_values), (c, _) = matrix((1, k, n), dtype, flipped), matrix((1, m, n), dtype)
+        vector, values = operand((m if epilogue == "sums" else n,), dtype)
+        product = a_values @ b_values
+        if epilogue == "sums":
+            call, expected = Matmul((a, b), (c, vector)), [product, a_values[0].sum(1)]
+        elif epilogue == "none":
+            call, expected = Matmul((a, b), (c,)), [product]
+        else:
+            call = Matmul((a, b, vector), (c,), relu="relu" in epilogue)
+            expected = [np.maximum(product + values, 0) if call.relu else product + values]
+        for _ in with_each_algorithm(gpu, call):
+            tried += 1
+            for output, wanted in zip(call.outputs, expected, strict=True):
+                check(output, wanted, size=k**0.5)
+    assert tried
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_every_convolution_that_tuning_could_pick_is_right(gpu, case, dtype):
+    tried = 0
+    for call, expected in convolutions(case, dtype):
+        for _ in with_each_algorithm(gpu, call):
+            tried += 1
+            check(call.outputs[0], expected)
+    assert tried
 
 
 def test_a_tuning_choice_is_kept_on_disk(gpu, tmp_path, monkeypatch):
