@@ -54,6 +54,20 @@ class Accuracy(Mean):
         return tuple(map(Tensor, compute(_among_best, *operands, axis=(1,))))
 
 
+class RegressionAccuracy(Accuracy):
+    """What "accuracy" means under a regression cost, where one score a sample is not a logit."""
+
+    def terms(self, prediction: Any, target: Any) -> Any:
+        """As in `Accuracy`, for several scores a sample."""
+        shape = _pair(self, prediction, target)[0].shape
+        if len(shape) < 2 or shape[1] == 1:
+            raise ValueError(
+                f"{self.name} has no classes to choose from in a regression's prediction of shape {shape}. "
+                "Use a metric such as costs.L1(), or a function of the prediction and the target with a threshold."
+            )
+        return super().terms(prediction, target)
+
+
 class BinaryAccuracy(Mean):
     """The share of logits that are above 0 exactly where their targets, in [0, 1] or ±1, are above 0.5."""
 

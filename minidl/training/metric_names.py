@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from minidl.training.accuracy import Accuracy, BinaryAccuracy
+from minidl import costs
+from minidl.training.accuracy import Accuracy, BinaryAccuracy, RegressionAccuracy
 from minidl.training.metrics import Mean, name_of
 from minidl.training.objective import BINARY_COSTS
 
@@ -30,7 +31,8 @@ def _metric(given: Any, cost: Any) -> Any:
         if given == "accuracy" and isinstance(cost, BINARY_COSTS):
             return BinaryAccuracy()
         if match := re.fullmatch(r"accuracy|top[-_]?(\d+)(?:_accuracy)?", given):
-            return Accuracy(int(match[1] or 1), getattr(cost, "ignore_index", -100))
+            kind = RegressionAccuracy if isinstance(cost, costs.MSE | costs.L1 | costs.SmoothL1) else Accuracy
+            return kind(int(match[1] or 1), getattr(cost, "ignore_index", -100))
         raise ValueError(f'There is no metric {given!r}. Use "accuracy", "top5" or another k, a function or an object.')
     if isinstance(given, type):
         raise TypeError(f"A metric must be an object but is the class {given.__name__}. Call it: {given.__name__}().")

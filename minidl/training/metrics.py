@@ -87,6 +87,7 @@ class Mean:
                 f"The metric {name_of(self)} must return a tensor but gave a {type(terms).__name__}. "
                 "For a metric on the host, write a class with reset, update and compute."
             )
+        _refuse_table(self, terms, first(prediction), first(target))
         if not terms.ndim:
             self._totals.add(terms.data, first(prediction).shape[0] if weights is None else weights.data, is_mean=True)
         elif terms.size:
@@ -106,6 +107,17 @@ class Mean:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_kept"}  # A copy starts from nothing.
+
+
+def _refuse_table(metric: Mean, terms: Tensor, prediction: Any, target: Any) -> None:
+    """Costs pair a column with a vector, but a metric's own arithmetic broadcasts them."""
+    shapes = [getattr(one, "shape", None) for one in (prediction, target)]
+    rows = len(terms) if terms.ndim == 2 else 0
+    if rows > 1 and terms.shape == (rows, rows) and (rows,) in shapes and (rows, 1) in shapes:
+        raise ValueError(
+            f"The metric {name_of(metric)} broadcast the prediction {shapes[0]} against the target {shapes[1]}, "
+            f"into {terms.shape} terms. Use target.reshape(prediction.shape) in it."
+        )
 
 
 def _snake_case(name: str) -> str:

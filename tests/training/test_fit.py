@@ -230,6 +230,24 @@ def test_accuracy_with_ties_nans_one_hot_rows_pixels_and_logits(device):
     assert score(training.Accuracy(), scores, labels) == (scores.argmax(1) == labels).mean()
 
 
+@pytest.mark.parametrize("cost", [costs.MSE, costs.L1, costs.SmoothL1])
+def test_under_a_regression_cost_accuracy_needs_a_score_for_each_class(device, cost):
+    judge, scores = md.Trainer(nn.Identity(), cost(), metrics=["accuracy"]), np.array([[0.9, 0.1], [0.6, 0.4]])
+    assert judge.evaluate(scores, np.eye(2))["accuracy"] == 0.5
+    with pytest.raises(ValueError, match=r"no classes to choose from.*\(2, 1\)"):
+        judge.evaluate(scores[:, :1], np.array([1.0, 0.0]))
+
+
+def test_a_metric_may_not_broadcast_a_column_against_a_vector(device):
+    def error(metric):
+        judge = md.Trainer(nn.Identity(), costs.MSE(), metrics={"error": metric})
+        return judge.evaluate(np.array([[1.0], [2.0], [3.0]]), np.array([1.0, 2.0, 6.0]))["error"]
+
+    assert error(costs.L1()) == error(lambda p, t: abs(p[:, 0] - t)) == pytest.approx(1)
+    with pytest.raises(ValueError, match=r"broadcast the prediction \(3, 1\) against the target \(3,\)"):
+        error(lambda p, t: abs(p - t))
+
+
 def test_evaluating_changes_no_mode_no_statistic_and_no_running_average(device):
     x, y = blobs()
     found = []
