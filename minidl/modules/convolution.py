@@ -84,8 +84,10 @@ class _Conv(_Filters):
         padding: Sizes | str = self.padding
         if self.padding_mode != "zeros":
             require_image(type(self).__name__, x, self._rank)
-            pairs = list(zip(*self._margins(padding)))
-            x, padding = pad(x, [amount for pair in reversed(pairs) for amount in pair], self.padding_mode), 0
+            # The function refuses other inputs, and should name the shape that the user gave.
+            if x.shape[-self._rank - 1] == self.weight.shape[1] * self.groups:
+                pairs = list(zip(*self._margins(padding)))
+                x, padding = pad(x, [amount for pair in reversed(pairs) for amount in pair], self.padding_mode), 0
         return type(self)._function(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 

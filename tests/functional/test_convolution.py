@@ -148,6 +148,11 @@ def test_repr_shows_the_settings_that_were_chosen():
         (lambda: nn.ConvTranspose1d(1, 1, 3, 2)(md.ones((1, 3)), (9,)), ValueError, r"from \(7,\) to \(8,\)"),
         (lambda: nn.ConvTranspose1d(1, 1, 1, padding=2)(md.ones((1, 3))), ValueError, "less padding"),
         (lambda: nn.Conv2d(3, 6, 3)(md.ones((2, 8, 8, 3))), ValueError, r"\(N, 3, H, W\) but got \(2, 8, 8, 3\)"),
+        (
+            lambda: nn.Conv2d(3, 6, 3, padding=1, padding_mode="reflect")(md.ones((2, 8, 8, 3))),
+            ValueError,
+            r"got \(2, 8, 8, 3\). Channels come second",
+        ),
         (lambda: nn.Conv2d(3, 6, 3)(md.ones((2, 192))), ValueError, r"\(N, C, H, W\).*\(2, 192\)"),
         (lambda: nn.Conv2d(3, 6, 3)(md.ones((2, 3, 2, 8))), ValueError, "cannot fit a kernel"),
         (lambda: nn.Conv2d(3, 6, 3)(md.ones((2, 3, 8, 8), "uint8")), TypeError, "floating input but got uint8"),

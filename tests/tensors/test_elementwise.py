@@ -66,7 +66,7 @@ def test_source_needs_no_gpu():
         (lambda x: max(x, 0), "md.maximum"),
         (lambda x: math.exp(x), "md.exp"),
         (lambda x: x * np.ones(2), "as arguments"),
-        (lambda x: x * md.ones(2), "as arguments"),
+        (lambda x: x * md.ones(2), "from outside it.*as arguments"),
         (lambda x: None, "NoneType"),
         (lambda x: md.maximum(x), "takes 2"),
     ],

@@ -91,6 +91,8 @@ def as_scalar(value: Any) -> Scalar:
         value = value.value
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, Operators):
+        raise TypeError("A formula cannot use a tensor from outside it. Give a formula its tensors as arguments.")
     if not isinstance(value, bool | int | float):
         raise TypeError(
             f"Expected a tensor, a number or a formula's symbol but got {type(value).__name__}. "
