@@ -7,6 +7,7 @@ object is made, and those few objects are never destroyed. All other calls need 
 
 import contextlib
 import ctypes
+import importlib
 import threading
 import weakref
 from collections.abc import Callable
@@ -40,6 +41,7 @@ class Context:
         self.forked = False
         self.lock = threading.RLock()
         self._modules: dict[bytes, Any] = {}
+        _warm_up(index)
         try:
             cuda.init()
             self.card = _find_card(index)
@@ -102,6 +104,22 @@ class Context:
     def _release(self, release: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         with contextlib.suppress(RuntimeError, cuda.Error), self:
             release(*arguments)
+
+
+def _warm_up(index: int) -> None:
+    """Load NVRTC and cuBLASLt while another thread waits for the driver to start. Their users report any fault."""
+
+    def start_driver() -> None:  # Unlike PyCUDA's calls, these let go of the interpreter's lock.
+        with contextlib.suppress(RuntimeError):
+            checked(driver.cuInit(0))
+            driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index)))
+
+    thread = threading.Thread(target=start_driver)
+    thread.start()
+    with contextlib.suppress(ImportError, RuntimeError):
+        compiler.version()
+        importlib.import_module(f"{__package__}.matmul").version()
+    thread.join()
 
 
 def _find_card(index: int) -> Any:
