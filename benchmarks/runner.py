@@ -109,6 +109,7 @@ def _reply(worker: subprocess.Popen[str]) -> dict[str, Any]:
 def _environment(case: Case, scratch: Path) -> dict[str, str]:
     search = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     added = {"PYTHONPATH": os.pathsep.join(search), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    added["PYTHONDONTWRITEBYTECODE"] = ""  # Some container images set it, and then every import compiles its source.
     if case.suite in ("startup", "growth") or case.untimed:
         # A warm start finds the folders that the start with empty caches filled. What untimed runs choose on a
         # crowded card must not reach the user's cache.

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -54,6 +53,8 @@ def tuning_alone(case: Case, card: Card) -> contextlib.AbstractContextManager[An
     """Compile beside other processes, but hold the card while algorithms are timed."""
     if case.device == "cpu":
         return contextlib.nullcontext()
+    from unittest import mock  # Here, since it is slow to import and would count as minidl's start.
+
     from minidl.backend.cuda import tuning
 
     time_jobs = tuning.time_jobs
