@@ -49,14 +49,14 @@ class Arguments:
         for value in args:
             if type(value) is Tensor and not value.requires_grad:
                 array = value._data
-                buffer, steps, start = array.buffer, array.steps, array.offset * array.dtype.itemsize
+                buffer, strides, start = array.buffer, array.element_strides, array.offset * array.dtype.itemsize
                 if buffer in buffers or buffer.memory is None or (buffer.address + start) % ALIGNMENT:
                     return False
-                for step in steps:
+                for step in strides:
                     if step < 0:
                         return False
                 buffers.add(buffer)
-                self.tokens.append((array.shape, array.dtype, steps, array.weak, buffer.device, False))
+                self.tokens.append((array.shape, array.dtype, strides, array.weak, buffer.device, False))
                 self.tensors.append(value)
                 self.blocks.append((buffer, start))
             elif type(value) is float:
@@ -85,7 +85,7 @@ class Arguments:
             if array.buffer.memory is None:
                 array.buffer.require_memory()
             tracking = tensor.requires_grad and (True, tensor._edge is None)
-            return array.shape, array.dtype, array.steps, array.weak, array.buffer.device, tracking
+            return array.shape, array.dtype, array.element_strides, array.weak, array.buffer.device, tracking
         if isinstance(value, _FLOATS):
             self.floats.append(float(value))
             return float
@@ -133,7 +133,7 @@ class Arguments:
     def _add_block(self, array: Array) -> int:
         """Give an array a block of its own. Returns the bytes from the block's start to the first element."""
         first = array.offset * array.dtype.itemsize
-        low = array.span()[0] if array.steps and min(array.steps) < 0 else first
+        low = array.span()[0] if array.element_strides and min(array.element_strides) < 0 else first
         if (array.buffer.address + low) % ALIGNMENT:
             copy = _aligned_copy(array)
             self.copied[id(array)] = copy, array
@@ -194,7 +194,7 @@ def _overlapping(arrays: list[Array]) -> list[list[int]]:
 
 def _aligned_copy(array: Array) -> Array:
     """The same layout at the start of a new buffer, so that a slice's place does not call for a new recording."""
-    low, high = layout.extent(array.shape, array.steps)
-    copy = array.buffer.device.empty((high - low,), array.dtype).restride(array.shape, array.steps, -low)
+    low, high = layout.extent(array.shape, array.element_strides)
+    copy = array.buffer.device.empty((high - low,), array.dtype).restride(array.shape, array.element_strides, -low)
     copy[...] = array
     return copy

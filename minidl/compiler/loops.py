@@ -29,7 +29,7 @@ class Access(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """An axis of a reshaped loop: a step along it is `factor` steps along the old axis `source`, if there is one."""
+    """An axis of a reshaped loop: a step along it is `factor` strides along the old axis `source`, if there is one."""
 
     size: int
     source: int | None

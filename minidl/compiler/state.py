@@ -154,7 +154,7 @@ def _layout(value: Any, buffers: list[Buffer]) -> Any:
         array, buffer = value._data, value._data.buffer
         buffers.append(buffer)
         where = array.offset, buffer.device, buffer.address % ALIGNMENT, buffer.memory is None
-        return array.shape, array.steps, array.dtype, array.weak, value._requires_grad, where
+        return array.shape, array.element_strides, array.dtype, array.weak, value._requires_grad, where
     inside = trees.branches(value)
     return key_of(value) if inside is None else (type(value), [(key, _layout(item, buffers)) for key, item in inside])
 

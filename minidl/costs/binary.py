@@ -3,7 +3,7 @@
 from typing import Any
 
 from minidl.backend.core.compute import position
-from minidl.backend.core.operators import decay, exponent, isfinite, log1p, relu, where
+from minidl.backend.core.operators import exponent, fast_exp, isfinite, log1p, relu, where
 from minidl.backend.core.scalar import Scalar
 from minidl.costs.cost import Cost
 from minidl.costs.rows import read_labels
@@ -12,7 +12,7 @@ from minidl.tensors.tensor import Tensor
 
 def _tail(x: Scalar) -> Scalar:
     # exp(−|x|). At 0, `abs` has slope 0; this takes the same side as the other choices on x > 0, so the kinks cancel.
-    return decay(where(x > 0, -x, x))
+    return fast_exp(where(x > 0, -x, x))
 
 
 def _bce(x: Scalar, y: Scalar, pos_weight: Scalar | None) -> Scalar:

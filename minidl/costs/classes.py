@@ -16,9 +16,9 @@ from minidl.backend.core.operators import (
     acos,
     clip,
     cos,
-    decay,
     detached,
     exponent,
+    fast_exp,
     floor,
     log,
     maximum,
@@ -125,7 +125,7 @@ def _soft_cross_entropy(top: Scalar, total: Scalar, mass: Scalar, matched: Scala
 
 
 def _soft_scores_grad(x: Scalar, top: Scalar, of_total: Scalar, of_matched: Scalar, *mixture: Any) -> Scalar:
-    return (of_total * decay(x - top) + of_matched * _share(*mixture)).astype(x.dtype)
+    return (of_total * fast_exp(x - top) + of_matched * _share(*mixture)).astype(x.dtype)
 
 
 def _soft_target_grad(x: Scalar, of_mass: Scalar, of_matched: Scalar, weight: Any, kept: Scalar, dtype: Any) -> Scalar:

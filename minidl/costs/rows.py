@@ -18,7 +18,7 @@ from minidl.backend.core.compute import Table, compute, position
 from minidl.backend.core.derivative import slope
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.layout import Shape, dense_strides
-from minidl.backend.core.operators import Formula, decay, floor, log, where
+from minidl.backend.core.operators import Formula, fast_exp, floor, log, where
 from minidl.backend.core.reductions import softmax_of, sum_of
 from minidl.backend.core.scalar import Scalar, TableSymbol
 from minidl.distributed import collectives
@@ -137,7 +137,7 @@ def scores_map(
     dtype: DType,
 ) -> Scalar:
     """The form of the gradient and of the softmax: one exponential for each score, and coefficients for each row."""
-    result = where(place == index, at_label, elsewhere * decay(_times(x.astype(top.dtype), scale) - top))
+    result = where(place == index, at_label, elsewhere * fast_exp(_times(x.astype(top.dtype), scale) - top))
     return (result if everywhere is None else result + _times(everywhere, weight)).astype(dtype)
 
 
@@ -153,8 +153,8 @@ def row_statistics(
 ) -> Statistics:
     """One pass over the scores. `weights` broadcasts to them, and enters only the total."""
     scores, places = x.data, position(x.shape, 1)
-    shape, steps = scores.shape, scores.steps
-    row = Table(scores.restride((shape[0], 1, *shape[2:], shape[1]), (steps[0], 0, *steps[2:], steps[1])))
+    shape, strides = scores.shape, scores.element_strides
+    row = Table(scores.restride((shape[0], 1, *shape[2:], shape[1]), (strides[0], 0, *strides[2:], strides[1])))
     top, *found = compute(_row_statistics, scores, row, places, indices, scale, summed, weights, axis=(1,))
 
     def rule(grads: list[Tensor | None], needed: tuple[bool, ...]) -> list[Tensor]:
@@ -167,11 +167,11 @@ def row_statistics(
 
 
 def _shift_statistics(own_top: Scalar, top: Scalar, rest: Scalar, chosen: Scalar, part: Scalar) -> Scalar:
-    return where(part == 0, rest * decay(own_top - top), chosen)
+    return where(part == 0, rest * fast_exp(own_top - top), chosen)
 
 
 def _shift_statistics_grad(grad: Scalar, own_top: Scalar, top: Scalar) -> Scalar:
-    return grad * decay(own_top - top)
+    return grad * fast_exp(own_top - top)
 
 
 def over_ranks(group: Group, own_top: Array, rest: Tensor, chosen: Tensor) -> Statistics:

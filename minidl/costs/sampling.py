@@ -87,11 +87,11 @@ def _unit_rows_grad(grad: Scalar, table: TableSymbol, row: Scalar, inverse: Scal
 def unit_rows(weight: Tensor, rows: Array, dtype: DType) -> Tensor:
     """Different `rows` of a matrix, scaled to unit length, in `dtype`. The gradient lists only those rows."""
     table, places = row_table(weight.data), rows.unsqueeze(1)
-    steps = layout.dense_strides((len(rows), weight.shape[1]))
-    result, inverse = compute(_unit_rows, table, places, dtype, axis=(1,), like=steps)
+    strides = layout.dense_strides((len(rows), weight.shape[1]))
+    result, inverse = compute(_unit_rows, table, places, dtype, axis=(1,), like=strides)
 
     def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Rows]:
-        values = compute(_unit_rows_grad, grad.data, table, places, inverse, axis=(1,), like=steps)
+        values = compute(_unit_rows_grad, grad.data, table, places, inverse, axis=(1,), like=strides)
         return [Rows(Tensor(rows), Tensor(values), weight.shape)]
 
     return track("PartialFC", result, [weight], rule, [weight], twice=False)

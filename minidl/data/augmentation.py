@@ -61,10 +61,10 @@ def gather(samples: Array, rows: Array | None, dtype: DType, gain: Any = None, o
     """`samples[rows] * gain + offset` in `dtype`. Images come out channels-last, as convolutions want them."""
     shape = (samples.shape[0] if rows is None else rows.size, *samples.shape[1:])
     operands = (row_table(samples), _along_samples(rows, samples), gain, offset, dtype)
-    return Tensor(compute(_gather, *operands, like=_steps(shape)))
+    return Tensor(compute(_gather, *operands, like=_strides(shape)))
 
 
-def _steps(shape: layout.Shape) -> layout.Shape:
+def _strides(shape: layout.Shape) -> layout.Shape:
     if len(shape) != 4:
         return layout.dense_strides(shape)
     _, channels, height, width = shape
@@ -137,7 +137,7 @@ class Augment:
         places = (_along_samples(rows, samples), *(position(shape, axis) for axis in (1, 2, 3)))
         stream = random.draw(samples.buffer.device, (shape[0], 1, 1, 1))
         operands = (*places, *self._line_for(samples, dtype), (*shape[2:], *self._moves, dtype), *stream)
-        return Tensor(compute(_augment, Table(samples, 4), *operands, shape=shape, like=_steps(shape)))
+        return Tensor(compute(_augment, Table(samples, 4), *operands, shape=shape, like=_strides(shape)))
 
     def _line_for(self, samples: Array, dtype: DType) -> list[Array]:
         """The gain and the offset, shaped to broadcast along the channels."""

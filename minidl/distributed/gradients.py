@@ -151,7 +151,7 @@ def _buckets(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 def _place(flat: Array, parameter: Tensor, start: int) -> Array:
     """A parameter's part of a bucket, laid out as the parameter is."""
-    return flat.restride(parameter.shape, layout.dense_strides(parameter.shape, parameter.steps), start)
+    return flat.restride(parameter.shape, layout.dense_strides(parameter.shape, parameter.element_strides), start)
 
 
 def _sum_rows(group: Group, parameter: Tensor, counts: list[int], share: Array | float) -> None:

@@ -34,8 +34,8 @@ class _Settings(NamedTuple):
 
 def _prepared(x: Tensor, dtype: DType) -> Tensor:
     """`x` dense and channels-last in `dtype`, by at most one kernel."""
-    steps = channels_last(x.shape)
-    return arranged(x, steps) if x.dtype == dtype else apply(convert, (x, dtype), like=steps)
+    strides = channels_last(x.shape)
+    return arranged(x, strides) if x.dtype == dtype else apply(convert, (x, dtype), like=strides)
 
 
 def _convolve(
@@ -77,7 +77,7 @@ def _patch(
 
 def _patches(x: Tensor, slides: tuple[Slide, ...], width: int, dtype: DType) -> Tensor:
     """A row for each sample and place: its window, tap by tap with the channels fastest, and zeros up to `width`."""
-    rank, (batch, channels), like, source = len(slides), x.shape[:2], x.steps, x.dtype
+    rank, (batch, channels), like, source = len(slides), x.shape[:2], x.element_strides, x.dtype
     shape = (batch, *(slide.places for slide in slides), width)
     operands = (
         table(x.data, rank + 1, rank + 1),
@@ -90,10 +90,13 @@ def _patches(x: Tensor, slides: tuple[Slide, ...], width: int, dtype: DType) -> 
     rows = compute(_patch, *operands, like=layout.dense_strides(shape))
 
     def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor]:
-        row_steps, tap_steps = layout.dense_strides(shape), layout.dense_strides((*(s.taps for s in slides), channels))
-        steps = (row_steps[0], 1, *(step for pair in zip(row_steps[1:-1], tap_steps) for step in pair))
+        row_strides, tap_strides = (
+            layout.dense_strides(shape),
+            layout.dense_strides((*(s.taps for s in slides), channels)),
+        )
+        strides = (row_strides[0], 1, *(step for pair in zip(row_strides[1:-1], tap_strides) for step in pair))
         return [
-            fold(arranged(grad)._view((batch, channels, *window_shape(slides)), steps), slides, like).astype(source)
+            fold(arranged(grad)._view((batch, channels, *window_shape(slides)), strides), slides, like).astype(source)
         ]
 
     return track("patches", rows.restride((math.prod(shape[:-1]), width), (width, 1)), [x], rule)

@@ -172,8 +172,10 @@ def _standardize(
         found: list[Tensor | None] = [None, None, None]
         sums = None
         if (parameter := bias if weight is None else weight) is not None and any(needed[1:]):
-            steps = layout.broadcast_strides(parameter.shape, (1,) * parameter.ndim, x.ndim)
-            shared = tuple(axis for axis, step in enumerate(steps) if not step and (axis in axes or x.shape[axis] > 1))
+            strides = layout.broadcast_strides(parameter.shape, (1,) * parameter.ndim, x.ndim)
+            shared = tuple(
+                axis for axis, step in enumerate(strides) if not step and (axis in axes or x.shape[axis] > 1)
+            )
             totals = apply(_terms, (*terms, None), shared)
             found[1:] = (
                 None if one is None else total.reshape(one.shape).astype(one.dtype)
@@ -183,7 +185,7 @@ def _standardize(
         if needed[0]:
             inner, outer = (None, weight) if sums else (weight, None)
             sums = sums or apply(_terms, (*terms, inner), axes)
-            found[0] = apply(_normalized_grad, (*terms, inner, outer, *sums, share), like=x.steps)
+            found[0] = apply(_normalized_grad, (*terms, inner, outer, *sums, share), like=x.element_strides)
         return found
 
     return track(name, result, [x, weight, bias], rule, [x, weight])

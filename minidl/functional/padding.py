@@ -31,7 +31,7 @@ def pad_constant(x: Tensor, before: Shape, sizes: Shape, fill: float | None = No
     """The last axes of `x` brought to `sizes`, with `before` elements of `fill`, or of 0, in front."""
     rank = len(before)
     old, places = x.shape[-rank:], [coordinate(size, rank - 1 - axis) for axis, size in enumerate(sizes)]
-    result = compute(_pad, table(x.data, rank, rank), fill, old, before, *places, like=x.steps)
+    result = compute(_pad, table(x.data, rank, rank), fill, old, before, *places, like=x.element_strides)
     return track("pad", result, [x], lambda grad, _: [pad_constant(grad, tuple(-shift for shift in before), old)])
 
 

@@ -58,14 +58,14 @@ def _max_pool_grad(grad: Scalar, winner: Scalar, tap: Scalar) -> Scalar:
 
 
 def _without_taps(array: Array, rank: int) -> Array:
-    shape, steps, split = array.shape, array.steps, -2 * rank
-    return array.restride(shape[:split] + shape[split::2], steps[:split] + steps[split::2])
+    shape, strides, split = array.shape, array.element_strides, -2 * rank
+    return array.restride(shape[:split] + shape[split::2], strides[:split] + strides[split::2])
 
 
 def _largest(x: Tensor, slides: tuple[Slide, ...], locate: bool) -> tuple[Tensor, Array | None]:
     """The largest element of each window, and the number of its tap: a byte each, and all that the gradient needs."""
     rank = len(slides)
-    axes, like = _tap_axes(x, rank), x.steps
+    axes, like = _tap_axes(x, rank), x.element_strides
     if not (locate or is_tracked(x)):
         return Tensor(_without_taps(compute(max_of, x.data, axis=axes), rank)), None
     tap, padded = position(x.shape, *axes), slides if any(slide.padding for slide in slides) else ()

@@ -75,8 +75,10 @@ def resample(x: Tensor, maps: tuple[Resampling, ...], adjoint: bool = False) -> 
     operands = _operands(maps, adjoint, x.data.buffer.device, dtypes.wide(x.dtype))
     summed = any(one is not None and math.prod(one.shape[rank:]) > 1 for one in operands)
     axes = tuple(range(ndim, ndim + rank)) if summed else ()
-    result = compute(_resample, table(x.data, rank, 2 * rank), summed, *operands, axis=axes, like=x.steps + (0,) * rank)
-    result = result.restride(result.shape[:ndim], result.steps[:ndim])
+    result = compute(
+        _resample, table(x.data, rank, 2 * rank), summed, *operands, axis=axes, like=x.element_strides + (0,) * rank
+    )
+    result = result.restride(result.shape[:ndim], result.element_strides[:ndim])
     return track("resample", result, [x], lambda grad, _: [resample(grad, maps, not adjoint)])
 
 

@@ -3,7 +3,7 @@
 from minidl.backend.core import dtypes, layout
 from minidl.backend.core.compute import compute
 from minidl.backend.core.layout import Shape
-from minidl.backend.core.operators import decay, log
+from minidl.backend.core.operators import fast_exp, log
 from minidl.backend.core.reductions import softmax_of, sum_of
 from minidl.backend.core.scalar import Scalar
 from minidl.functional.inputs import require_floating
@@ -23,7 +23,7 @@ def log_softmax(x: Tensor, dim: int | None = None) -> Tensor:
 
 def _softmax(x: Scalar, logarithm: bool) -> Scalar:
     top, total = softmax_of(x)
-    return (x - top - log(total) if logarithm else decay(x - top) * (1 / total)).astype(x.dtype)
+    return (x - top - log(total) if logarithm else fast_exp(x - top) * (1 / total)).astype(x.dtype)
 
 
 def _term(grad: Scalar, y: Scalar, logarithm: bool) -> Scalar:
@@ -32,7 +32,7 @@ def _term(grad: Scalar, y: Scalar, logarithm: bool) -> Scalar:
 
 
 def _slope(total: Scalar, grad: Scalar, y: Scalar, logarithm: bool) -> Scalar:
-    return (grad - decay(y) * total if logarithm else y * (grad - total)).astype(y.dtype)
+    return (grad - fast_exp(y) * total if logarithm else y * (grad - total)).astype(y.dtype)
 
 
 def _softmax_grad(grad: Scalar, y: Scalar, logarithm: bool) -> Scalar:
@@ -50,6 +50,6 @@ def _along(layer: str, x: Tensor, dim: int | None, logarithm: bool) -> Tensor:
     def rule(grad: Tensor, needed: tuple[bool, ...], y: Tensor) -> list[Tensor]:
         if is_tracked(grad, y):  # A second derivative is wanted, so the sum and the map are taped apart.
             return [apply(_slope, (apply(_term, (grad, y, logarithm), axes), grad, y, logarithm))]
-        return [Tensor(compute(_softmax_grad, grad.data, y.data, logarithm, axis=axes, like=y.steps))]
+        return [Tensor(compute(_softmax_grad, grad.data, y.data, logarithm, axis=axes, like=y.element_strides))]
 
     return track(layer, compute(_softmax, x.data, logarithm, axis=axes), [x], rule, keep_result=True)

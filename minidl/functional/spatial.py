@@ -49,12 +49,12 @@ def named(function: Callable[..., Result], name: str) -> Callable[..., Result]:
 
 def table(array: View, indexed: int, spare: int) -> Table:
     """`array` with its last `indexed` axes left to the formula, in a kernel that has `spare` axes in their place."""
-    shape, steps = array.shape, array.steps
-    shape, steps = (
+    shape, strides = array.shape, array.element_strides
+    shape, strides = (
         shape[:-indexed] + (1,) * spare + shape[-indexed:],
-        steps[:-indexed] + (0,) * spare + steps[-indexed:],
+        strides[:-indexed] + (0,) * spare + strides[-indexed:],
     )
-    return Table(array.restride(shape, steps), indexed)
+    return Table(array.restride(shape, strides), indexed)
 
 
 def coordinate(size: int, after: int, step: int = 1) -> Position:

@@ -36,7 +36,7 @@ def unit_vectors(x: Tensor, axes: Shape, dtype: DType, p: float = 2.0, eps: floa
         if modes.taping:  # A second derivative must see how the norm depends on x.
             inverse = apply(_inverse_norm, (apply(_power, (x, order), axes), order, eps))
         dot = apply(_normalize_dot, (grad, x), axes)
-        return [apply(_normalize_grad, (grad, x, inverse, dot, order, eps), like=x.steps)]
+        return [apply(_normalize_grad, (grad, x, inverse, dot, order, eps), like=x.element_strides)]
 
     return track("normalize", result, [x], rule, [x])
 

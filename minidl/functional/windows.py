@@ -71,16 +71,16 @@ def _read(image: TableSymbol, fill: Scalar | None, slides: tuple[Slide, ...], *r
 
 def windows(x: Tensor, slides: tuple[Slide, ...], fill: float | None = None) -> Tensor:
     """(..., H, W) as (..., places, taps, places, taps), with `fill` or else 0 outside. A view where possible."""
-    rank, like = len(slides), x.steps
-    shape, steps = x.shape[:-rank] + window_shape(slides), like[-rank:]
+    rank, like = len(slides), x.element_strides
+    shape, strides = x.shape[:-rank] + window_shape(slides), like[-rank:]
     if all(not one.padding and one.overhang <= 0 and (one.stride >= one.span or one.places == 1) for one in slides):
-        inner = (step * factor for step, one in zip(steps, slides) for factor in (one.stride, one.dilation))
+        inner = (step * factor for step, one in zip(strides, slides) for factor in (one.stride, one.dilation))
         return x._view(shape, (*like[:-rank], *inner))
     reaches = [
         Position((one.places, one.taps, *(1, 1) * after), (one.stride, one.dilation, *(0, 0) * after))
         for after, one in zip(reversed(range(rank)), slides)
     ]
-    order = (*like[:-rank], *(step for step in steps for _ in range(2)))
+    order = (*like[:-rank], *(step for step in strides for _ in range(2)))
     result = compute(_read, table(x.data, rank, 2 * rank), fill, slides, *reaches, like=order)
     return track("windows", result, [x], lambda grad, _: [fold(grad, slides, like)])
 
@@ -97,7 +97,7 @@ def _gather(values: TableSymbol, slides: tuple[Slide, ...], *coordinates: Scalar
 
 
 def fold(values: Tensor, slides: tuple[Slide, ...], like: Shape) -> Tensor:
-    """The adjoint of `windows`, laid out as the steps `like`.
+    """The adjoint of `windows`, laid out as the strides `like`.
 
     Each element adds up the few windows that cover it, so no two threads write to one place.
     """
@@ -106,5 +106,5 @@ def fold(values: Tensor, slides: tuple[Slide, ...], like: Shape) -> Tensor:
     coordinates = [coordinate(size, 2 * rank - 1 - axis) for axis, size in enumerate(sizes)]
     operands = (table(values.data, 2 * rank, 2 * rank), slides, *coordinates)
     result = compute(_gather, *operands, axis=tuple(range(ndim, ndim + rank)), like=like + (0,) * rank)
-    result = result.restride(result.shape[:ndim], result.steps[:ndim])
+    result = result.restride(result.shape[:ndim], result.element_strides[:ndim])
     return track("fold", result, [values], lambda grad, _: [windows(grad, slides)])

@@ -49,8 +49,8 @@ class State:
                 raise ValueError(f"A parameter's shape changed from {old.shape} to {shape}. Make a new optimizer.")
             if old is None or old.buffer.device is not device or old.dtype != dtype:
                 with recording.paused():
-                    steps = layout.dense_strides(shape, weight.steps) if shape else ()
-                    arrays[name] = filled(device, shape, start, dtype, steps)
+                    strides = layout.dense_strides(shape, weight.element_strides) if shape else ()
+                    arrays[name] = filled(device, shape, start, dtype, strides)
                     if old is not None:
                         overwrite(arrays[name], Tensor(old))
         return [arrays[name] for name in starts]

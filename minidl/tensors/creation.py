@@ -46,7 +46,7 @@ def from_dlpack(source: Any) -> Tensor:
         raise TypeError(f"from_dlpack needs an array with __dlpack__ but got {type(source).__name__}. Use md.tensor.")
     on_host = source.__dlpack_device__()[0] in (1, 3)  # DLPack's codes for ordinary and for pinned host memory.
     array = devices.cpu.adopt(np.from_dlpack(source)) if on_host else cuda.from_dlpack(source)
-    return Tensor(array.copy() if layout.may_repeat(array.shape, array.steps) else array)
+    return Tensor(array.copy() if layout.may_repeat(array.shape, array.element_strides) else array)
 
 
 def full(
@@ -80,8 +80,11 @@ def ones(
 
 def _full_like(x: Tensor, value: float, dtype: DTypeLike | None, device: str | None, requires_grad: bool) -> Tensor:
     require_tensor("ones_like" if value else "zeros_like", x)
-    chosen, steps = dtypes.as_dtype(x.dtype if dtype is None else dtype), layout.dense_strides(x.shape, x.steps)
-    return _leaf(filled(devices.resolve(device or x.device), x.shape, value, chosen, steps), requires_grad)
+    chosen, strides = (
+        dtypes.as_dtype(x.dtype if dtype is None else dtype),
+        layout.dense_strides(x.shape, x.element_strides),
+    )
+    return _leaf(filled(devices.resolve(device or x.device), x.shape, value, chosen, strides), requires_grad)
 
 
 def zeros_like(

@@ -70,7 +70,7 @@ def apply(
     slopes = _slopes(formula, tuple(map(_kind, arrays)), bool(axis))
     shapes = [one.shape for one in arrays if isinstance(one, (View, Position))]
     whole = layout.broadcast_shapes(shape, *shapes)
-    targets = {place: (arrays[place].shape, arrays[place].steps) for place in places}
+    targets = {place: (arrays[place].shape, arrays[place].element_strides) for place in places}
     used, keep_result = slopes.reads(*places)
     kept: list[Any] = [None] * len(arrays)
     for place in used:
@@ -90,10 +90,10 @@ def apply(
     return track(name_of(formula), result, operands, rule, kept, keep_result)
 
 
-def arranged(x: Tensor, steps: Shape | None = None) -> Tensor:
-    """`x` with these dense steps, by default in C order: itself if it already has them, else a copy."""
-    steps = layout.dense_strides(x.shape) if steps is None else steps
-    return x if layout.same_strides(x.shape, x.steps, steps) else apply(identity, (x,), like=steps)
+def arranged(x: Tensor, strides: Shape | None = None) -> Tensor:
+    """`x` with these dense strides, by default in C order: itself if it already has them, else a copy."""
+    strides = layout.dense_strides(x.shape) if strides is None else strides
+    return x if layout.same_strides(x.shape, x.element_strides, strides) else apply(identity, (x,), like=strides)
 
 
 def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -138,22 +138,22 @@ class _Slope:
         )
         return Scalar(graph[self._graph], self._dtype)
 
-    def gradient(self, known: list[Any], whole: Shape, shape: Shape, steps: Shape) -> Tensor:
-        """The gradient for an operand of `shape` and `steps` that was broadcast to `whole`."""
+    def gradient(self, known: list[Any], whole: Shape, shape: Shape, strides: Shape) -> Tensor:
+        """The gradient for an operand of `shape` and `strides` that was broadcast to `whole`."""
         operands = [known[source] for source in self.sources]
         if self._graph.op == "load" and operands[0].shape == shape == whole and operands[0].dtype == self._dtype:
             return operands[0]
-        axes, like = _unbroadcast(whole, shape, steps)
+        axes, like = _unbroadcast(whole, shape, strides)
         result = apply(self, operands, axes, whole, like)
         return result if len(shape) == len(whole) else result.reshape(shape)
 
 
 @functools.lru_cache(maxsize=4096)
-def _unbroadcast(whole: Shape, shape: Shape, steps: Shape) -> tuple[Shape, Shape]:
-    """The axes of `whole` along which an operand of `shape` was repeated, and its steps over all axes."""
+def _unbroadcast(whole: Shape, shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    """The axes of `whole` along which an operand of `shape` was repeated, and its strides over all axes."""
     padded = (1,) * (len(whole) - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size != whole[axis])
-    return axes, layout.broadcast_strides(shape, steps, len(whole))
+    return axes, layout.broadcast_strides(shape, strides, len(whole))
 
 
 class _Slopes:

@@ -39,7 +39,9 @@ class Rows(NamedTuple):
 
 def row_table(array: View) -> Table:
     """An operand whose first axis a formula indexes, for a kernel whose first axis runs over `Rows.indices`."""
-    return Table(array.restride((1, *array.shape[1:], array.shape[0]), (0, *array.steps[1:], array.steps[0])))
+    return Table(
+        array.restride((1, *array.shape[1:], array.shape[0]), (0, *array.element_strides[1:], array.element_strides[0]))
+    )
 
 
 def _scatter_rows(value: Scalar, row: Scalar) -> Write:

@@ -44,7 +44,7 @@ def concatenate(tensors: Iterable[Tensor], axis: int | None = 0) -> Tensor:
     shape, dtype = (*before, bounds[-1], *after), functools.reduce(dtypes.promote, (part.dtype for part in parts))
     # The result is laid out as its largest part, so channels-last images stay so.
     largest = max(parts, key=lambda part: part.size)
-    like = layout.broadcast_strides(largest.shape, largest.steps, largest.ndim)
+    like = layout.broadcast_strides(largest.shape, largest.element_strides, largest.ndim)
     device, cuts = first.data.buffer.device, _cuts(axis, bounds)
     result = device.empty(shape, dtype, layout.dense_strides(shape, like))
     copies = [describe(identity, (part.data,), out=[result[cut]])[1] for part, cut in zip(parts, cuts) if part.size]

@@ -38,7 +38,7 @@ def matmul(a: Any, b: Any) -> Tensor:
     else:
         a, b = (_batched(one, batch) for one in (a, b))
     # A transposed factor is turned back, so that its gradient comes out in the layout of the tensor behind it.
-    flips = [one.steps[-2] == 1 and one.steps[-1] != 1 for one in (a, b)]
+    flips = [one.element_strides[-2] == 1 and one.element_strides[-1] != 1 for one in (a, b)]
     a, b = (one.swapaxes(-1, -2) if flip else one for one, flip in zip((a, b), flips, strict=True))
     result = product(a, b, flips[0], flips[1])
     return result if result.shape == shape else result.reshape(shape)
@@ -60,7 +60,7 @@ def product(
     """
     first = a._data
     result = _multiply(_factor(first, flip_a), _factor(b._data, flip_b), bias, first.dtype if dtype is None else dtype)
-    result = result if len(first.shape) == 3 else result.restride(result.shape[1:], result.steps[1:])
+    result = result if len(first.shape) == 3 else result.restride(result.shape[1:], result.element_strides[1:])
 
     def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor | None]:
         grad = grad.astype(a.dtype)
@@ -80,15 +80,15 @@ def _unbatched(grad: Tensor | None, factor: Tensor) -> Tensor | None:
 
 def _factor(array: Array, flip: bool) -> Array:
     """`array` as (batch, rows, columns), with strides that BLAS takes."""
-    found = _factor_layout(array.shape, array.steps, flip)
+    found = _factor_layout(array.shape, array.element_strides, flip)
     return _factor(arranged(array), flip) if found is None else array.restride(*found)
 
 
 @functools.lru_cache(maxsize=4096)
-def _factor_layout(shape: Shape, steps: Shape, flip: bool) -> tuple[Shape, Shape] | None:
-    """The shape and steps for `_factor`, or None if it takes a copy."""
+def _factor_layout(shape: Shape, strides: Shape, flip: bool) -> tuple[Shape, Shape] | None:
+    """The shape and strides for `_factor`, or None if it takes a copy."""
     *batch, rows, columns = shape
-    *between, row_step, column_step = steps
+    *between, row_step, column_step = strides
     by_rows = (column_step == 1 or columns == 1) and (row_step >= columns or rows == 1)
     by_columns = (row_step == 1 or rows == 1) and (column_step >= rows or columns == 1)
     if 0 not in shape and (not (by_rows or by_columns) or (between and between[0] < 0 and batch[0] > 1)):
@@ -115,7 +115,7 @@ def _multiply(a: Array, b: Array, bias: Tensor | None, dtype: DType) -> Array:
         zeros = filled(device, shape, 0, dtype)
         return zeros if bias is None else zeros + bias.data
     if count > 1:
-        inputs = [one.restride((count, *one.shape[1:]), one.steps) for one in inputs]
+        inputs = [one.restride((count, *one.shape[1:]), one.element_strides) for one in inputs]
     result = device.empty(shape, dtype)
     launch(device, Matmul(tuple(inputs), (result,), tf32=uses_tf32(a.dtype)))
     return result

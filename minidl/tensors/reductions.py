@@ -9,7 +9,7 @@ from minidl.backend.core import dtypes
 from minidl.backend.core.compute import compute
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.methods import REDUCTIONS
-from minidl.backend.core.operators import decay, detached, where
+from minidl.backend.core.operators import detached, fast_exp, where
 from minidl.backend.core.scalar import Scalar
 from minidl.tensors.elementwise import apply
 from minidl.tensors.tensor import Tensor, track
@@ -33,7 +33,7 @@ def _deviation(grad: Scalar, x: Scalar, mean: Scalar, scale: Scalar, result: Sca
 
 
 def _weight(x: Scalar, shift: Scalar) -> Scalar:
-    return decay(x.astype(shift.dtype) - detached(shift))
+    return fast_exp(x.astype(shift.dtype) - detached(shift))
 
 
 def _softmax_grad(grad: Scalar, x: Scalar, shift: Scalar, total: Scalar) -> Scalar:
@@ -43,10 +43,10 @@ def _softmax_grad(grad: Scalar, x: Scalar, shift: Scalar, total: Scalar) -> Scal
 def reduce(x: Tensor, name: str, axes: Shape, extras: tuple[Any, ...]) -> Tensor:
     """The reduction called `name` over `axes`, which the result keeps with size 1."""
     result = compute(REDUCTIONS[name], x.data, *extras, axis=axes)
-    shape, steps, dtype = x.shape, x.steps, x.dtype
+    shape, strides, dtype = x.shape, x.element_strides, x.dtype
     if name in ("sum", "mean"):
         count = extras[0] if name == "mean" else 1.0
-        return track(name, result, [x], lambda grad, _: [apply(_spread, (grad, count, dtype), (), shape, steps)])
+        return track(name, result, [x], lambda grad, _: [apply(_spread, (grad, count, dtype), (), shape, strides)])
 
     def rule(grad: Tensor, needed: tuple[bool, ...], y: Tensor | None = None) -> list[Tensor]:
         if name in ("max", "min"):

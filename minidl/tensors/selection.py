@@ -35,8 +35,8 @@ class Selection(NamedTuple):
         """What `_resolve` takes, for a kernel with `trailing` more axes after `shape`."""
         found: list[Any] = []
         for index, size in zip(self.indices, self.sizes, strict=True):
-            shape, steps = index.shape + (1,) * trailing, index.steps + (0,) * trailing
-            found += [Position(shape, steps) if isinstance(index, Position) else index.restride(shape, steps), size]
+            shape, strides = index.shape + (1,) * trailing, index.element_strides + (0,) * trailing
+            found += [Position(shape, strides) if isinstance(index, Position) else index.restride(shape, strides), size]
         return [self.wraps, *found]
 
     def table(self, array: Array) -> Table:
@@ -139,8 +139,8 @@ def running_sums(values: Array, axis: int, *segments: Array) -> Array:
 
 def _sorted_keys(chosen: Selection, device: Device) -> tuple[Array, Array]:
     """The chosen elements' numbers in ascending order, and the place among the indices that each came from."""
-    steps = layout.dense_strides(chosen.shape)
-    keys = compute(_flat_index, *chosen.operands(0), shape=chosen.shape, like=steps, device=device).flatten()
+    strides = layout.dense_strides(chosen.shape)
+    keys = compute(_flat_index, *chosen.operands(0), shape=chosen.shape, like=strides, device=device).flatten()
     order = stable_order(keys)
     return compute(_reorder, Table(keys), order), order
 
@@ -169,7 +169,7 @@ def _as_rows(values: Array, chosen: Selection) -> gradients.Rows:
     """`values` summed into the chosen rows of a tensor. Padding holds zeros."""
     rest = values.shape[len(chosen.shape) :]
     keys, sums = _summed_rows(values, chosen)
-    sums = compute(_clear_padding, sums, keys.unsqueeze(1), like=sums.steps).reshape(keys.size, *rest)
+    sums = compute(_clear_padding, sums, keys.unsqueeze(1), like=sums.element_strides).reshape(keys.size, *rest)
     return gradients.Rows(Tensor(keys), Tensor(sums), chosen.sizes + rest)
 
 

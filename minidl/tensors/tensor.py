@@ -62,9 +62,14 @@ class Tensor(Methods):
         return self._data.dtype
 
     @property
-    def steps(self) -> Shape:  # type: ignore[override]
+    def element_strides(self) -> Shape:  # type: ignore[override]
         """How many elements lie between neighbours in memory along each axis."""
-        return self._data.steps
+        return self._data.element_strides
+
+    @property
+    def steps(self) -> Shape:
+        """Another name for `element_strides`."""
+        return self._data.element_strides
 
     @property
     def ndim(self) -> int:
@@ -129,7 +134,7 @@ class Tensor(Methods):
         source, target = self._data.buffer.device, devices.resolve(device)
         if source is target:
             return self
-        order = layout.stride_order(self.steps)
+        order = layout.stride_order(self.element_strides)
         moved = from_host(self._data.permute(order).get(), target).permute([order.index(k) for k in range(self.ndim)])
         return track("to", moved, [self], lambda grad, needed: [grad.to(source.name)])
 
@@ -201,8 +206,8 @@ class Tensor(Methods):
     def _apply(cls, formula: Formula, operands: tuple[Any, ...]) -> Any:
         return elementwise.apply(formula, operands)
 
-    def _view(self, shape: Shape, steps: Shape, shift: int = 0) -> Any:
-        return views.view(self, shape, steps, shift)
+    def _view(self, shape: Shape, strides: Shape, shift: int = 0) -> Any:
+        return views.view(self, shape, strides, shift)
 
     def _contiguous(self) -> Any:
         return elementwise.arranged(self)

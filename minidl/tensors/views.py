@@ -19,17 +19,17 @@ class _Place(NamedTuple):
     """Where elements lie, relative to the first element of the tensor that they are a view of."""
 
     shape: Shape
-    steps: Shape
+    element_strides: Shape
     shift: int = 0
 
 
-def view(x: Tensor, shape: Shape, steps: Shape, shift: int) -> Tensor:
+def view(x: Tensor, shape: Shape, strides: Shape, shift: int) -> Tensor:
     """Some of the elements of `x`, each at most once, under another shape."""
     source = x._data
-    array = source.restride(shape, steps, shift)
+    array = source.restride(shape, strides, shift)
     if modes.taping:
-        whole = _Place(source.shape, source.steps)
-        result = track("view", array, [x], lambda grad, _: [_put(grad, whole, _Place(shape, steps, shift))])
+        whole = _Place(source.shape, source.element_strides)
+        result = track("view", array, [x], lambda grad, _: [_put(grad, whole, _Place(shape, strides, shift))])
     else:
         result = Tensor(array)
     base = x if x._base is None else x._base
@@ -62,7 +62,7 @@ def assign(x: Tensor, formula: Formula, operands: tuple[Any, ...]) -> None:
         )
     new = _evaluated(x, formula, operands)
     x._data._assign(identity, (new._data,))
-    whole, part = _Place(base.shape, base.steps), _place_in(base, x)
+    whole, part = _Place(base.shape, base.element_strides), _place_in(base, x)
 
     def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor | None]:
         return [_erase(grad, whole, part) if needed[0] else None, _take(grad, whole, part) if needed[1] else None]
@@ -88,20 +88,20 @@ def _evaluated(x: Tensor, formula: Formula, operands: tuple[Any, ...]) -> Tensor
 
 
 def _place_in(base: Tensor, x: Tensor) -> _Place:
-    return _Place(x.shape, x.steps, x._data.offset - base._data.offset)
+    return _Place(x.shape, x.element_strides, x._data.offset - base._data.offset)
 
 
 def _blank(like: Tensor, whole: _Place) -> Array:
     """Uninitialised memory laid out as `whole`."""
-    low, high = layout.extent(whole.shape, whole.steps)
-    return like._data.buffer.device.empty((high - low,), like.dtype).restride(whole.shape, whole.steps, -low)
+    low, high = layout.extent(whole.shape, whole.element_strides)
+    return like._data.buffer.device.empty((high - low,), like.dtype).restride(whole.shape, whole.element_strides, -low)
 
 
 def _put(grad: Tensor, whole: _Place, part: _Place) -> Tensor:
     """`grad` in the place `part`, among zeros."""
     complete = math.prod(part.shape) == math.prod(whole.shape)
-    if complete and layout.same_strides(part.shape, grad.steps, part.steps):
-        return view(grad, whole.shape, whole.steps, -part.shift)
+    if complete and layout.same_strides(part.shape, grad.element_strides, part.element_strides):
+        return view(grad, whole.shape, whole.element_strides, -part.shift)
     array = _blank(grad, whole)
     if not complete:
         array.fill(0)

@@ -43,13 +43,13 @@ class Accuracy(Mean):
         scores, labels = _pair(self, prediction, target)
         if scores.ndim < 2 or scores.shape[1] == 1:
             return _agreement(self, scores, labels)
-        shape, steps = scores.shape, scores.steps
+        shape, strides = scores.shape, scores.element_strides
         rows = (shape[0], 1, *shape[2:])
         if labels.shape == shape:
             labels = labels.argmax(axis=1)
         if labels.shape not in (rows, (shape[0], *shape[2:])):
             raise ValueError(f"{self.name} needs a label for each row of the scores {shape} but got {labels.shape}.")
-        row = Table(scores.data.restride((*rows, shape[1]), (steps[0], 0, *steps[2:], steps[1])))
+        row = Table(scores.data.restride((*rows, shape[1]), (strides[0], 0, *strides[2:], strides[1])))
         operands = (scores.data, row, position(shape, 1), labels.data.reshape(rows), self.k, self.ignore_index)
         return tuple(map(Tensor, compute(_among_best, *operands, axis=(1,))))
 

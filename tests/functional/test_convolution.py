@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 
 def is_channels_last(x):
-    return same_strides(x.shape, x.steps, channels_last(x.shape))
+    return same_strides(x.shape, x.element_strides, channels_last(x.shape))
 
 
 @pytest.mark.parametrize("seed", range(18))

@@ -134,10 +134,15 @@ def test_conversion_keeps_parameters_gradients_integers_and_stride_order(device)
     model = Counter()
     weight = model.weight = nn.Parameter(md.randn((2, 4, 4, 3)).permute(0, 3, 1, 2))
     (weight * 2).sum().backward()
-    before, steps = weight.numpy(), weight.steps
+    before, strides = weight.numpy(), weight.element_strides
     assert model.astype("float64").to("cpu").to(device).weight is weight
     assert (weight.dtype, weight.grad.dtype, model.calls.dtype) == (np.float64, np.float64, np.int64)
-    assert (weight.steps, weight.device, weight.grad.device, model.calls.device) == (steps, device, device, device)
+    assert (weight.element_strides, weight.device, weight.grad.device, model.calls.device) == (
+        strides,
+        device,
+        device,
+        device,
+    )
     np.testing.assert_array_equal(weight.numpy(), before)
     np.testing.assert_array_equal(weight.grad.numpy(), 2)
 

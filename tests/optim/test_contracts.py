@@ -150,7 +150,9 @@ def test_the_update_writes_the_sixteen_bit_copy_and_keeps_the_layout(device, kin
     train(optimizer, weight)
     np.testing.assert_array_equal(lowered.get(), weight.numpy().astype(dtypes.bfloat16))
     assert weight.data.buffer.copies[dtypes.bfloat16].version == weight.data.buffer.version
-    assert {one.steps for one in optimizer.state_dict()["state"][0].values() if one.ndim} == {weight.steps}
+    assert {one.element_strides for one in optimizer.state_dict()["state"][0].values() if one.ndim} == {
+        weight.element_strides
+    }
 
 
 @pytest.mark.parametrize(

@@ -18,10 +18,10 @@ UNARY = {
     **dict.fromkeys(["exp", "expm1", "erf", "tanh", "sigmoid", "softplus"], SIGNED),
     **dict.fromkeys(["sqrt", "rsqrt", "log", "log1p"], POSITIVE),
     "acos": SMALL,
-    "decay": -POSITIVE,
+    "fast_exp": -POSITIVE,
 }
 BINARY = ["add", "subtract", "multiply", "divide", "remainder", "power", "maximum", "minimum"]
-THEIRS = {"softplus": torch.nn.functional.softplus, "decay": torch.exp, "power": torch.pow}
+THEIRS = {"softplus": torch.nn.functional.softplus, "fast_exp": torch.exp, "power": torch.pow}
 
 
 @pytest.mark.parametrize("name", UNARY)

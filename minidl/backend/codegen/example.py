@@ -16,8 +16,10 @@ from minidl.backend.core.view import Buffer, View
 class _Nowhere:
     """Stands in for a device: its arrays have a layout and no memory."""
 
-    def empty(self: Any, shape: Shape, dtype: DType, steps: Shape | None = None, weak: bool = False) -> View:
-        return View(Buffer(self, math.prod(shape) * dtype.itemsize), dtype, shape, steps or layout.dense_strides(shape))
+    def empty(self: Any, shape: Shape, dtype: DType, strides: Shape | None = None, weak: bool = False) -> View:
+        return View(
+            Buffer(self, math.prod(shape) * dtype.itemsize), dtype, shape, strides or layout.dense_strides(shape)
+        )
 
 
 def example_source(formula: Formula, dtype: DTypeLike, axis: Shape = (), signature_of: Formula | None = None) -> str:

@@ -101,14 +101,14 @@ template <class T> INLINE T invert(T x) { return ~x; }
 INLINE bool invert(bool x) { return !x; }
 template <class T> INLINE T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
 template <class T> INLINE T softplus(T x) { return relu(x) + log1p(exp(-fabs(x))); }
-template <class T> INLINE T decay(T x) { return exp(x); }
+template <class T> INLINE T fast_exp(T x) { return exp(x); }
 template <class T> INLINE T quick_divide(T a, T b) { return a / b; }
 template <class T> INLINE T quick_sqrt(T x) { return sqrt(x); }
 template <class T> INLINE T rounded_multiply(T a, T b) { return a * b; }
 #ifdef __CUDA_ARCH__
 INLINE float rounded_multiply(float a, float b) { return __fmul_rn(a, b); }
 INLINE double rounded_multiply(double a, double b) { return __dmul_rn(a, b); }
-INLINE float decay(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504f)); return y; }
+INLINE float fast_exp(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504f)); return y; }
 INLINE float quick_divide(float a, float b) { float y; asm("div.full.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
 INLINE float quick_sqrt(float x) { float y; asm("sqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 #endif

@@ -38,7 +38,7 @@ template <class T> struct Softmax {
     // Finite, so that an element of -inf adds exp(-inf) and not exp(NaN).
     T top = sizeof(T) == 4 ? T(-3.4028234663852886e38) : T(-1.7976931348623157e308), total = 0;
     INLINE void add(T x, T weight = 1) {
-        const T scale = decay(-fabs(x - top));
+        const T scale = fast_exp(-fabs(x - top));
         total = x > top ? total * scale + weight : weight * scale + total;
         top = maximum(top, x);
     }
@@ -47,9 +47,9 @@ template <class T> struct Softmax {
         const T before = top;
 #pragma unroll
         for (int k = 0; k < N; ++k) top = maximum(top, x[k]);
-        total *= decay(before - top);
+        total *= fast_exp(before - top);
 #pragma unroll
-        for (int k = 0; k < N; ++k) total += decay(x[k] - top);
+        for (int k = 0; k < N; ++k) total += fast_exp(x[k] - top);
     }
     INLINE void settle() {}
     INLINE void merge(const Softmax& other) { add(other.top, other.total); }

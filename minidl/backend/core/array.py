@@ -30,7 +30,7 @@ class Array(View, Methods):
     @property
     def strides(self) -> Shape:
         """The bytes from one element to the next along each axis."""
-        return tuple(step * self.dtype.itemsize for step in self.steps)
+        return tuple(step * self.dtype.itemsize for step in self.element_strides)
 
     @property
     def nbytes(self) -> int:
@@ -86,8 +86,8 @@ class Array(View, Methods):
     def _apply(cls, formula: Formula, operands: tuple[Any, ...]) -> Any:
         return compute(formula, *as_operands(operands))
 
-    def _view(self, shape: Shape, steps: Shape, shift: int = 0) -> Self:
-        return self.restride(shape, steps, shift)
+    def _view(self, shape: Shape, strides: Shape, shift: int = 0) -> Self:
+        return self.restride(shape, strides, shift)
 
     def _contiguous(self) -> Any:
         return arranged(self)
@@ -147,6 +147,6 @@ def from_host(values: Any, device: Device, dtype: DTypeLike | None = None) -> Ar
     return array if recording.current.recorder is None else array.copy()
 
 
-def filled(device: Device, shape: Shape, value: float, dtype: DType, steps: Shape | None = None) -> Array:
+def filled(device: Device, shape: Shape, value: float, dtype: DType, strides: Shape | None = None) -> Array:
     """A new array with every element equal to `value`."""
-    return device.empty(shape, dtype, steps).fill(value)
+    return device.empty(shape, dtype, strides).fill(value)

@@ -31,12 +31,12 @@ class Position(NamedTuple):
     """An operand whose value is the sum of coordinate * step. It takes no memory."""
 
     shape: Shape
-    steps: Shape
+    element_strides: Shape
 
     @property
     def dtype(self) -> DType:
         """int32 where that is enough."""
-        low, high = layout.extent(self.shape, self.steps)
+        low, high = layout.extent(self.shape, self.element_strides)
         return dtypes.index_dtype(max(high, -low))
 
 
@@ -114,7 +114,7 @@ def describe(
         if isinstance(operand, View):
             if operand.buffer.device is not device:
                 device = operand.buffer.device if device is None else _refuse_devices(formula, device, operand)
-            key += operand.dtype, operand.shape, operand.steps, operand.weak
+            key += operand.dtype, operand.shape, operand.element_strides, operand.weak
         else:
             key += (kind, operand, type(operand.value)) if kind is Fixed else (kind, operand)
             values[place] = 0
@@ -151,12 +151,12 @@ def widened(x: Scalar) -> Scalar:
     return x.astype(dtypes.wide(x.dtype))
 
 
-def arranged(array: Array, steps: Shape | None = None) -> Array:
-    """`array` with these dense steps, by default in C order: itself if it already is, else a copy."""
-    steps = layout.dense_strides(array.shape) if steps is None else steps
-    if layout.same_strides(array.shape, array.steps, steps):
-        return array if array.steps == steps else array.restride(array.shape, steps)
-    return compute(identity, array, out=[array.buffer.device.empty(array.shape, array.dtype, steps)])
+def arranged(array: Array, strides: Shape | None = None) -> Array:
+    """`array` with these dense strides, by default in C order: itself if it already is, else a copy."""
+    strides = layout.dense_strides(array.shape) if strides is None else strides
+    if layout.same_strides(array.shape, array.element_strides, strides):
+        return array if array.element_strides == strides else array.restride(array.shape, strides)
+    return compute(identity, array, out=[array.buffer.device.empty(array.shape, array.dtype, strides)])
 
 
 def name_of(formula: Formula) -> str:
@@ -224,10 +224,12 @@ def _own_shape(operand: Any) -> Shape:
 def _slot(operand: Any, ndim: int) -> Slot:
     if isinstance(operand, Table):
         view, split = operand.view, -operand.axes
-        table = tuple(zip(view.shape[split:], view.steps[split:], strict=True))
-        return Slot(True, view.dtype, layout.broadcast_strides(view.shape[:split], view.steps[:split], ndim), table)
+        table = tuple(zip(view.shape[split:], view.element_strides[split:], strict=True))
+        return Slot(
+            True, view.dtype, layout.broadcast_strides(view.shape[:split], view.element_strides[:split], ndim), table
+        )
     if isinstance(operand, View | Position):
-        strides = layout.broadcast_strides(operand.shape, operand.steps, ndim)
+        strides = layout.broadcast_strides(operand.shape, operand.element_strides, ndim)
         return Slot(isinstance(operand, View), operand.dtype, strides)
     return Slot(False, dtypes.of_number(operand), (0,) * ndim)
 
@@ -264,10 +266,10 @@ def _trace(
         under = nodes.walk([stored], enter=lambda node: node.op != "reduce")
         varies = any(node.op == "load" and slots[node.detail].strides[one] for node in under for one in axis)
         own = tuple(1 if one in axis and not varies else size for one, size in enumerate(shape))
-        steps = layout.dense_strides(own, like)
-        outputs.append((own, dtype, steps, value._weak))
+        strides = layout.dense_strides(own, like)
+        outputs.append((own, dtype, strides, value._weak))
         if target is None:
-            slots[first + number] = Slot(True, dtype, layout.broadcast_strides(own, steps, len(shape)))
+            slots[first + number] = Slot(True, dtype, layout.broadcast_strides(own, strides, len(shape)))
         elif not result.flag and not isinstance(target, Table):
             _check_target(formula, target.shape, own, shape)
     if math.prod(shape) == 0:

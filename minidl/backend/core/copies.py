@@ -38,7 +38,7 @@ def lowered(weight: Array, dtype: DType) -> Array:
     copy, recorder = buffer.copies[dtype], recording.current.recorder
     if recorder is None or not recorder.needs_copy(buffer, dtype):
         copy.refresh(buffer)
-    return copy.array.restride(weight.shape, weight.steps, weight.offset)
+    return copy.array.restride(weight.shape, weight.element_strides, weight.offset)
 
 
 def live_copies(weight: Array) -> list[Array]:

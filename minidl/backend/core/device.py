@@ -108,11 +108,13 @@ class Device(ABC):
         with recording.paused():
             return Status(self)
 
-    def empty(self, shape: Shape, dtype: DType, steps: Shape | None = None, weak: bool = False) -> Array:
-        """An uninitialised array with dense `steps`. In a recording it gets memory only when the step is planned."""
+    def empty(self, shape: Shape, dtype: DType, strides: Shape | None = None, weak: bool = False) -> Array:
+        """An uninitialised array with dense `strides`. In a recording it gets memory only when the step is planned."""
         nbytes = math.prod(shape) * dtype.itemsize
         buffer = self.allocate(nbytes) if recording.current.recorder is None else Buffer(self, nbytes)
-        return self.array_type(buffer, dtype, shape, layout.dense_strides(shape) if steps is None else steps, 0, weak)
+        return self.array_type(
+            buffer, dtype, shape, layout.dense_strides(shape) if strides is None else strides, 0, weak
+        )
 
     def __repr__(self) -> str:
         return self.name

@@ -118,7 +118,7 @@ class Routine:
 
 def collapse(shape: Shape, inner: Shape, strides: Sequence[Shape], leaders: Sequence[Shape]) -> list[list[int]]:
     """Group the axes that every operand walks as one. The order is that in memory of the largest of `leaders`."""
-    ranked = sorted(leaders, key=lambda steps: -footprint(shape, steps))
+    ranked = sorted(leaders, key=lambda own: -footprint(shape, own))
     axes = [axis for axis, size in enumerate(shape) if size != 1]
     if ranked:
         axes.sort(key=lambda axis: -abs(ranked[0][axis]) or -math.inf)
@@ -128,7 +128,7 @@ def collapse(shape: Shape, inner: Shape, strides: Sequence[Shape], leaders: Sequ
         if (
             last is not None
             and (last in inner) == (axis in inner)
-            and all(steps[last] == steps[axis] * shape[axis] for steps in strides)
+            and all(own[last] == own[axis] * shape[axis] for own in strides)
             and shape[axis]
         ):
             groups[-1].append(axis)

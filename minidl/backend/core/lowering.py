@@ -44,7 +44,7 @@ def _matmul(call: Matmul) -> list[Buffer]:
     launch(device, Matmul((a, b), (product,), tf32=call.tf32))
     compute(_epilogue, product, bias[0] if bias else None, call.relu, out=[c])
     for total in sums:
-        compute(sum_of, a, axis=(0, 2), out=[total.restride((1, *total.shape, 1), (0, *total.steps, 0))])
+        compute(sum_of, a, axis=(0, 2), out=[total.restride((1, *total.shape, 1), (0, *total.element_strides, 0))])
     return [product.buffer]
 
 
@@ -70,22 +70,30 @@ def _convolution(call: Call) -> list[Buffer]:
     def image(view: View, channel_axis: int, table: bool) -> Any:
         width = view.shape[1] // groups
         shape = (view.shape[0], groups, *((width, 1) if channel_axis == 2 else (1, width)))
-        steps = (view.steps[0], view.steps[1] * width, view.steps[1], view.steps[1])
+        strides = (
+            view.element_strides[0],
+            view.element_strides[1] * width,
+            view.element_strides[1],
+            view.element_strides[1],
+        )
         if table:
-            return Table(view.restride(shape + ones * 2 + view.shape[2:], steps + zeros * 2 + view.steps[2:]), rank)
-        return view.restride(shape + view.shape[2:] + ones, steps + view.steps[2:] + zeros)
+            return Table(
+                view.restride(shape + ones * 2 + view.shape[2:], strides + zeros * 2 + view.element_strides[2:]), rank
+            )
+        return view.restride(shape + view.shape[2:] + ones, strides + view.element_strides[2:] + zeros)
 
     width = w.shape[0] // groups
     weight = w.restride(
-        (1, groups, width, w.shape[1], *ones, *w.shape[2:]), (0, w.steps[0] * width, *w.steps[:2], *zeros, *w.steps[2:])
+        (1, groups, width, w.shape[1], *ones, *w.shape[2:]),
+        (0, w.element_strides[0] * width, *w.element_strides[:2], *zeros, *w.element_strides[2:]),
     )
     backwards = call.role == "input"
     sizes = (x if backwards else y).shape[2:] + w.shape[2:]
     reaches = []
     for axis, (stride, dilation) in enumerate(zip(call.stride, call.dilation, strict=True)):
-        steps = [0] * 2 * rank
-        steps[axis], steps[rank + axis] = (1, -dilation) if backwards else (stride, dilation)
-        reaches.append(Position(sizes, tuple(steps)))
+        strides = [0] * 2 * rank
+        strides[axis], strides[rank + axis] = (1, -dilation) if backwards else (stride, dilation)
+        reaches.append(Position(sizes, tuple(strides)))
     places, taps = tuple(range(4, 4 + rank)), tuple(range(4 + rank, 4 + 2 * rank))
     if backwards:
         operands = (image(y, 2, True), weight, *reaches, *call.padding, *call.stride)

@@ -66,10 +66,10 @@ class Methods(Operators):
 
     __slots__ = ()
     shape: Shape
-    steps: Shape
+    element_strides: Shape
     dtype: DType
 
-    def _view(self, shape: Shape, steps: Shape, shift: int = 0) -> Self:
+    def _view(self, shape: Shape, strides: Shape, shift: int = 0) -> Self:
         raise NotImplementedError
 
     def _contiguous(self) -> Self:
@@ -125,7 +125,7 @@ class Methods(Operators):
         return int(self.item())
 
     def __getitem__(self, index: Any) -> Self:
-        return self._view(*layout.sliced(self.shape, self.steps, index))
+        return self._view(*layout.sliced(self.shape, self.element_strides, index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         Methods.__getitem__(self, index)._assign(identity, (value,))
@@ -134,8 +134,8 @@ class Methods(Operators):
         """The elements in C order under a new shape, one size of which may be -1. A view where strides allow."""
         sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], (tuple, list)) else shape
         new = layout.resolve_shape(self.shape, tuple(map(operator.index, sizes)))
-        steps = layout.reshaped_strides(self.shape, self.steps, new)
-        return self._contiguous()._view(new, layout.dense_strides(new)) if steps is None else self._view(new, steps)
+        strides = layout.reshaped_strides(self.shape, self.element_strides, new)
+        return self._contiguous()._view(new, layout.dense_strides(new)) if strides is None else self._view(new, strides)
 
     def flatten(self, start_axis: int = 0, end_axis: int = -1) -> Self:
         """The axes from `start_axis` to `end_axis` merged into one."""
@@ -174,14 +174,14 @@ class Methods(Operators):
     @property
     def T(self) -> Self:
         """A view with the axes reversed."""
-        return self._view(self.shape[::-1], self.steps[::-1])
+        return self._view(self.shape[::-1], self.element_strides[::-1])
 
     def transpose(self, *axes: Any) -> NoReturn:
         """Raises, because NumPy and PyTorch disagree on what it means."""
         raise TypeError("transpose differs between NumPy and PyTorch. Use permute(*axes) or swapaxes(first, second).")
 
     def _select(self, axes: list[int]) -> Self:
-        return self._view(tuple(map(self.shape.__getitem__, axes)), tuple(map(self.steps.__getitem__, axes)))
+        return self._view(tuple(map(self.shape.__getitem__, axes)), tuple(map(self.element_strides.__getitem__, axes)))
 
     def _reduced(self, name: str, axis: Axes, keepdims: bool, ddof: float = 0) -> Self:
         shape = self.shape

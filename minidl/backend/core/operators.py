@@ -127,7 +127,9 @@ softplus = _primitive("softplus", "softplus(x): log(1 + exp(x)), without overflo
 
 relu = _primitive("relu", "max(x, 0), whose slope is read from its result, so that its input need not be kept.")
 rsqrt = _primitive("rsqrt", "1 / sqrt(x).")
-decay = _primitive("decay", "exp(x) for x <= 0, where the GPU's fast exponential has a negligible absolute error.")
+fast_exp = _primitive(
+    "fast_exp", "exp(x) for x <= 0, where the GPU's fast exponential has a negligible absolute error."
+)
 detached = _primitive("detached", "x, with derivative 0.")
 float_bits = _primitive("float_bits", "The bits of a float64, as an int64.")
 philox = _primitive("philox", "philox(seed, draw, position): 64 random bits, as an int64.")

@@ -107,7 +107,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "sqrt": Primitive(np.sqrt, "sqrt({0})", "float", (lambda d, y, x: d / (2 * y),), 8),
     "rsqrt": Primitive(lambda x: 1 / np.sqrt(x), "rsqrt({0})", "float", (lambda d, y, x: -0.5 * d * y * y * y,), 6),
     "exp": Primitive(np.exp, "exp({0})", "float", (lambda d, y, x: d * y,), 10),
-    "decay": Primitive(np.exp, "decay({0})", "float", (lambda d, y, x: d * y,), 6),
+    "fast_exp": Primitive(np.exp, "fast_exp({0})", "float", (lambda d, y, x: d * y,), 6),
     "expm1": Primitive(np.expm1, "expm1({0})", "float", (lambda d, y, x: d * exp(x),), 20),
     "log": Primitive(np.log, "log({0})", "float", (lambda d, y, x: d / x,), 20),
     "log1p": Primitive(np.log1p, "log1p({0})", "float", (lambda d, y, x: d / (1 + x),), 25),

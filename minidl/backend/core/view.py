@@ -45,13 +45,13 @@ class LateBuffer(Buffer):
 class View:
     """Elements of a buffer, seen through a shape and strides. A `weak` view holds a Python number."""
 
-    __slots__ = ("buffer", "dtype", "offset", "shape", "steps", "weak")
+    __slots__ = ("buffer", "dtype", "offset", "shape", "element_strides", "weak")
 
     def __init__(
-        self, buffer: Buffer, dtype: DType, shape: Shape, steps: Shape, offset: int = 0, weak: bool = False
+        self, buffer: Buffer, dtype: DType, shape: Shape, strides: Shape, offset: int = 0, weak: bool = False
     ) -> None:
         self.buffer, self.dtype, self.shape = buffer, dtype, shape
-        self.steps = steps  # Strides in elements; NumPy's `strides` count bytes.
+        self.element_strides = strides  # Strides in elements; NumPy's `strides` count bytes.
         self.offset, self.weak = offset, weak
 
     @property
@@ -59,32 +59,32 @@ class View:
         """Where the first element is."""
         return self.buffer.address + self.offset * self.dtype.itemsize
 
-    def restride(self, shape: Shape, steps: Shape, shift: int = 0) -> Self:
+    def restride(self, shape: Shape, strides: Shape, shift: int = 0) -> Self:
         """Another view of the same buffer, starting `shift` elements on. Nothing is checked."""
-        return type(self)(self.buffer, self.dtype, shape, steps, self.offset + shift, self.weak)
+        return type(self)(self.buffer, self.dtype, shape, strides, self.offset + shift, self.weak)
 
     def moved(self, buffer: Buffer, offset: int | None = None) -> Self:
         """The same layout in another buffer."""
         return type(self)(
-            buffer, self.dtype, self.shape, self.steps, self.offset if offset is None else offset, self.weak
+            buffer, self.dtype, self.shape, self.element_strides, self.offset if offset is None else offset, self.weak
         )
 
     def span(self) -> tuple[int, int]:
         """The range of the buffer's bytes in which the elements lie."""
-        low, high = layout.extent(self.shape, self.steps)
+        low, high = layout.extent(self.shape, self.element_strides)
         return (self.offset + low) * self.dtype.itemsize, (self.offset + high) * self.dtype.itemsize
 
     def covers_buffer(self) -> bool:
         """Whether every byte of the buffer belongs to one element."""
         whole = math.prod(self.shape) * self.dtype.itemsize == self.buffer.nbytes
-        return whole and layout.is_dense(self.shape, self.steps)
+        return whole and layout.is_dense(self.shape, self.element_strides)
 
     def coincides(self, other: View) -> bool:
         """Whether both show the same elements in the same places."""
         return (
             self.buffer is other.buffer
             and (self.offset, self.shape, self.dtype) == (other.offset, other.shape, other.dtype)
-            and layout.same_strides(self.shape, self.steps, other.steps)
+            and layout.same_strides(self.shape, self.element_strides, other.element_strides)
         )
 
     def overlaps(self, other: View) -> bool:

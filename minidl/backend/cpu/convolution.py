@@ -77,6 +77,8 @@ def _padded(call: Convolution, patches: Host, image: Shape) -> tuple[Host, Host]
     margins = list(zip(image, call.padding))
     padded = np.zeros((patches.shape[1], *(size + 2 * pad for size, pad in margins), image[-1]), patches.dtype)
     batch, *spatial, channel = padded.strides
-    steps = [step * factor for factors in (call.stride, call.dilation) for step, factor in zip(spatial, factors)]
-    windows = np.ndarray(patches.shape, padded.dtype, padded, 0, (channel * patches.shape[-1], batch, *steps, channel))
+    strides = [step * factor for factors in (call.stride, call.dilation) for step, factor in zip(spatial, factors)]
+    windows = np.ndarray(
+        patches.shape, padded.dtype, padded, 0, (channel * patches.shape[-1], batch, *strides, channel)
+    )
     return padded[:, *(slice(pad, pad + size) for size, pad in margins)], windows

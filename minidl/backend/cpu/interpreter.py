@@ -99,8 +99,8 @@ class _Evaluation:
             return lambda view: host(view.restride((high - low,), (1,), low))
         sizes = tuple(size if stride else 1 for size, stride in zip(self._routine.shape, slot.strides))
         if not any(slot.strides):
-            return functools.partial(host, shape=(), steps=())
-        return functools.partial(host, shape=sizes, steps=slot.strides)
+            return functools.partial(host, shape=(), strides=())
+        return functools.partial(host, shape=sizes, strides=slot.strides)
 
     def _classify(self, node: Node) -> None:
         axes = frozenset[int]().union(*(self._axes[argument] for argument in node.args))

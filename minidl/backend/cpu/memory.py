@@ -11,14 +11,14 @@ from minidl.backend.core.view import View
 Host: TypeAlias = np.ndarray[Any, Any]
 
 
-def host(view: View, shape: Shape | None = None, steps: Shape | None = None) -> Host:
-    """The elements of `view`, sharing its memory; or those at other `steps` from its first one."""
-    shape, steps = (view.shape, view.steps) if shape is None or steps is None else (shape, steps)
+def host(view: View, shape: Shape | None = None, strides: Shape | None = None) -> Host:
+    """The elements of `view`, sharing its memory; or those at other `strides` from its first one."""
+    shape, strides = (view.shape, view.element_strides) if shape is None or strides is None else (shape, strides)
     if 0 in shape:
         return np.empty(shape, view.dtype)
     view.buffer.require_memory()
     size = view.dtype.itemsize
-    return np.ndarray(shape, view.dtype, view.buffer.memory, view.offset * size, [step * size for step in steps])
+    return np.ndarray(shape, view.dtype, view.buffer.memory, view.offset * size, [step * size for step in strides])
 
 
 def widened(view: View) -> Host:

@@ -49,12 +49,14 @@ class GPUArray(Array):
                 raise BufferError(f"An array on {self.buffer.device} cannot be shared with the device {dl_device}.")
             return self.get().__dlpack__(max_version=max_version)
         array = self.copy() if copy else self
-        if any(step < 0 and size > 1 for size, step in zip(array.shape, array.steps)):
+        if any(step < 0 and size > 1 for size, step in zip(array.shape, array.element_strides)):
             raise BufferError("A reversed view cannot be shared, since PyTorch has no negative strides. Pass a copy.")
         device = array._export()
         if stream not in (None, -1, 1):  # The default stream is ordered with ours already; -1 asks for no order.
             device.signal(stream)
-        return dlpack.export(array.restride(array.shape, tuple(map(abs, array.steps))), device.index, max_version)
+        return dlpack.export(
+            array.restride(array.shape, tuple(map(abs, array.element_strides))), device.index, max_version
+        )
 
     def _export(self) -> Any:
         recording.refuse("Sharing memory with another library", "Return the tensor and share it outside.")
@@ -71,7 +73,7 @@ def to_gpu(values: Any, dtype: DTypeLike | None = None, index: int = 0) -> GPUAr
 def from_dlpack(source: Any) -> GPUArray:
     """An array that shares the memory of another library's array on a GPU, and keeps it alive."""
     if isinstance(source, GPUArray):
-        return source.restride(source.shape, source.steps)
+        return source.restride(source.shape, source.element_strides)
     if not hasattr(source, "__dlpack_device__"):
         raise TypeError(f"from_dlpack needs an array with __dlpack__ but got {type(source).__name__}. Use to_gpu.")
     kind, index = source.__dlpack_device__()
@@ -91,12 +93,12 @@ def from_dlpack(source: Any) -> GPUArray:
 
     # Kernels take a buffer's start to be aligned, so it begins at the boundary below the array.
     size = borrowed.dtype.itemsize
-    low, high = (borrowed.address + reach * size for reach in layout.extent(borrowed.shape, borrowed.steps))
+    low, high = (borrowed.address + reach * size for reach in layout.extent(borrowed.shape, borrowed.strides))
     start = low - low % _ALIGNMENT
     buffer = Buffer(device, high - start, _Loan(), start)
     buffer.exported = True
     device.context.on_release(buffer.memory, release)
-    return GPUArray(buffer, borrowed.dtype, borrowed.shape, borrowed.steps, (borrowed.address - start) // size)
+    return GPUArray(buffer, borrowed.dtype, borrowed.shape, borrowed.strides, (borrowed.address - start) // size)
 
 
 class _Loan:

@@ -58,7 +58,7 @@ def export(view: View, index: int, max_version: tuple[int, int] | None) -> Any:
         "version": 3,
         "data": (view.address, False),
         "shape": view.shape,
-        "strides": tuple(step * size for step in view.steps),
+        "strides": tuple(step * size for step in view.element_strides),
         "typestr": f"<u{size}",
     }
     disguised = np.asarray(SimpleNamespace(__array_interface__=interface, buffer=view.buffer))
@@ -75,7 +75,7 @@ class Borrowed(NamedTuple):
     address: int
     dtype: DType
     shape: Shape
-    steps: Shape
+    strides: Shape
     release: Callable[[], None]
 
 
@@ -94,8 +94,8 @@ def consume(capsule: Any) -> Borrowed:
     if address % dtype.itemsize:
         raise BufferError(f"This array's address is not a multiple of the size of {dtype}. Pass a copy.")
     shape = tuple(tensor.shape[axis] for axis in range(tensor.ndim))
-    steps = (
+    strides = (
         tuple(tensor.strides[axis] for axis in range(tensor.ndim)) if tensor.strides else layout.dense_strides(shape)
     )
     _set_name(capsule, _USED)
-    return Borrowed(address, dtype, shape, steps, lambda: managed.deleter(pointer) if managed.deleter else None)
+    return Borrowed(address, dtype, shape, strides, lambda: managed.deleter(pointer) if managed.deleter else None)

@@ -37,7 +37,7 @@ def prepare(device: CudaDevice, call: Matmul, tune: bool) -> Operation | None:
     """The operation for a product, or None if cuBLASLt has no algorithm for it."""
     vectors = (*call.inputs[2:], *call.outputs[1:])
     # The heuristic cannot be told a vector's alignment.
-    if any(view.address % VECTOR_BYTES or (view.steps != (1,) and view.shape != (1,)) for view in vectors):
+    if any(view.address % VECTOR_BYTES or (view.element_strides != (1,) and view.shape != (1,)) for view in vectors):
         return None
     # Only a transposed factor can be summed. Where the result is a vector, some algorithms leave sums unwritten.
     if len(call.outputs) == 2 and (_is_row_major(call.inputs[0]) or 1 in call.outputs[0].shape[1:]):
@@ -121,16 +121,16 @@ class _Product:
 
 
 def _is_row_major(view: View) -> bool:
-    (_, rows, columns), (_, row_step, column_step) = view.shape, view.steps
+    (_, rows, columns), (_, row_step, column_step) = view.shape, view.element_strides
     return (columns == 1 or column_step == 1) and (rows == 1 or row_step >= columns)
 
 
 def _layout(view: View) -> int:
     fast, slow = (2, 1) if _is_row_major(view) else (1, 2)
-    leading = view.steps[slow] if view.shape[slow] > 1 else view.shape[fast]
+    leading = view.element_strides[slow] if view.shape[slow] > 1 else view.shape[fast]
     layout = lt.matrix_layout_create(_TYPES[view.dtype], view.shape[fast], view.shape[slow], leading)
     if view.shape[0] > 1:
-        count, step = ctypes.c_int32(view.shape[0]), ctypes.c_int64(view.steps[0])
+        count, step = ctypes.c_int32(view.shape[0]), ctypes.c_int64(view.element_strides[0])
         lt.matrix_layout_set_attribute(layout, lt.MatrixLayoutAttribute.BATCH_COUNT, *_by_pointer(count))
         lt.matrix_layout_set_attribute(layout, lt.MatrixLayoutAttribute.STRIDED_BATCH_OFFSET, *_by_pointer(step))
     return layout
@@ -144,7 +144,7 @@ def _preference(first: View, second: View, result: View) -> int:
         "REDUCTION_SCHEME_MASK": ctypes.c_uint32(schemes),
     }
     for letter, view in zip("ABCD", (first, second, result, result)):
-        batch_bytes = view.steps[0] * view.dtype.itemsize if view.shape[0] > 1 else 0
+        batch_bytes = view.element_strides[0] * view.dtype.itemsize if view.shape[0] > 1 else 0
         settings[f"MIN_ALIGNMENT_{letter}_BYTES"] = ctypes.c_uint32(math.gcd(VECTOR_BYTES, view.address, batch_bytes))
     preference = lt.matmul_preference_create()
     for name, value in settings.items():

@@ -43,7 +43,7 @@ def prepare(device: CudaDevice, call: Call, tune: bool) -> Operation | None:
 
 def signature(call: Call) -> tuple[Any, ...]:
     """All of a call but where its operands are. An unplanned buffer counts as aligned, as it will be."""
-    layouts = [(view.dtype, view.shape, view.steps, view.address % VECTOR_BYTES) for view in operands(call)]
+    layouts = [(view.dtype, view.shape, view.element_strides, view.address % VECTOR_BYTES) for view in operands(call)]
     return call.settings, len(call.inputs), *layouts
 
 

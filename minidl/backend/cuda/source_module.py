@@ -109,7 +109,9 @@ class Function:
                 f"Argument {number} of {self.name} must be an array on a GPU or a NumPy scalar, but got "
                 f"{type(value).__name__}. Use to_gpu(values) for an array, and np.int32(n) or the like for a number."
             )
-        if array.size and not layout.same_strides(array.shape, array.steps, layout.dense_strides(array.shape)):
+        if array.size and not layout.same_strides(
+            array.shape, array.element_strides, layout.dense_strides(array.shape)
+        ):
             raise ValueError(
                 f"Argument {number} of {self.name} must be C-contiguous, but has the shape {array.shape} and the "
                 f"strides {array.strides}. Copy it into a new array first."

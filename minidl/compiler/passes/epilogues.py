@@ -53,7 +53,7 @@ def _followed_by(product: Matmul, loop: Loop) -> Item | None:
             bias = second.detail if second.op == "load" else None
             if is_result(first) and bias and bias.buffer and (bias.dtype, *bias[3:]) == (result.dtype, (0, 1), ()):
                 vector = View(bias.buffer, bias.dtype, result.shape[2:], (1,), bias.offset)
-                if bias.buffer is not result.buffer and store.slot.strides == result.steps[1:]:
+                if bias.buffer is not result.buffer and store.slot.strides == result.element_strides[1:]:
                     return replace(product, inputs=(*product.inputs, vector), outputs=outputs)
     return None
 
@@ -65,7 +65,9 @@ def _with_sums(product: Matmul, loop: Loop) -> Item | None:
         return None
     if [node.op for node in loop.nodes] != ["load", "reduce", "part"] or loop.nodes[1].detail != "sum":
         return None
-    summed = (factor.buffer, factor.dtype, factor.offset, factor.steps[:0:-1], ())
-    if (loop.shape, loop.inner, loop.nodes[0].detail) != (factor.shape[:0:-1], (0,), summed) or factor.steps[1] != 1:
+    summed = (factor.buffer, factor.dtype, factor.offset, factor.element_strides[:0:-1], ())
+    if (loop.shape, loop.inner, loop.nodes[0].detail) != (factor.shape[:0:-1], (0,), summed) or factor.element_strides[
+        1
+    ] != 1:
         return None
     return replace(product, outputs=(*product.outputs, View(store.slot.buffer, factor.dtype, factor.shape[1:2], (1,))))

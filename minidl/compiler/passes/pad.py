@@ -35,7 +35,7 @@ def pad_rows(trace: Trace) -> None:
             padded = _padded(factor)
             if padded is not None and pays(factor, work, uses.writers[factor.buffer]):
                 # A factor and its transpose share one copy.
-                axes = frozenset(zip(factor.shape, factor.steps, padded.steps))
+                axes = frozenset(zip(factor.shape, factor.element_strides, padded.element_strides))
                 key = (factor.buffer, factor.offset, axes, uses.version(factor.buffer, place))
                 if copies.setdefault(key, padded) is padded:
                     items.append(_copy(factor, padded))
@@ -50,9 +50,9 @@ def pad_rows(trace: Trace) -> None:
 
 def _padded(view: View) -> View | None:
     """A temporary for the same matrices with each row aligned; None if they already are, or are only vectors."""
-    (count, *sizes), (between, *steps) = view.shape, view.steps
-    fast = 1 if steps[1] == 1 else 0
-    if 1 in sizes or (count > 1 and not between) or not any(one % _UNIT for one in (steps[1 - fast], view.offset)):
+    (count, *sizes), (between, *strides) = view.shape, view.element_strides
+    fast = 1 if strides[1] == 1 else 0
+    if 1 in sizes or (count > 1 and not between) or not any(one % _UNIT for one in (strides[1 - fast], view.offset)):
         return None
     row = -(-sizes[fast] // _UNIT) * _UNIT
     matrix = row * sizes[1 - fast]

@@ -37,7 +37,7 @@ def _work(item: Item) -> tuple[Any, ...]:
     """All about an item but the buffers that it writes."""
     if isinstance(item, Loop):
         return item.shape, item.inner, *((store.value, store.slot[1:]) for store in item.stores)
-    layouts = ((view.dtype, view.offset, view.shape, view.steps) for view in (*item.inputs, *item.outputs))
+    layouts = ((view.dtype, view.offset, view.shape, view.element_strides) for view in (*item.inputs, *item.outputs))
     return item.settings, *(view.buffer for view in item.inputs), *layouts
 
 

@@ -44,10 +44,10 @@ def late(number):
 def every_primitive(a, b):
     results = [where(a < b, a, b)]
     for name, primitive in PRIMITIVES.items():
-        special = name in ("where", "philox", "float_bits", "decay")
+        special = name in ("where", "philox", "float_bits", "fast_exp")
         if not special and not (primitive.typing == "bits" and dtypes.is_float(a.dtype)):
             results.append(apply_primitive(name, (a, b) if "{1}" in primitive.c else (a,)))
-    return [*results, apply_primitive("decay", (-abs(a.astype("float32")),))]
+    return [*results, apply_primitive("fast_exp", (-abs(a.astype("float32")),))]
 
 
 def every_cast(x):

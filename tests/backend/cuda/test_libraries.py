@@ -26,19 +26,19 @@ def run(request, gpu):
     return planned if request.param == "planned" else lambda call: launch(gpu, call)
 
 
-def operand(shape, dtype, steps=None, offset=0):
+def operand(shape, dtype, strides=None, offset=0):
     """A random array on the GPU with any layout, and its values in float64."""
-    steps = steps or layout.dense_strides(shape)
-    size = offset + layout.extent(shape, steps)[1]
+    strides = strides or layout.dense_strides(shape)
+    size = offset + layout.extent(shape, strides)[1]
     flat = np.random.default_rng([size, *shape]).normal(size=size).astype(dtypes.ALL[dtype])
-    values = np.lib.stride_tricks.as_strided(flat.astype(float)[offset:], shape, [8 * step for step in steps])
-    return to_gpu(flat).restride(shape, steps, offset), values.copy()
+    values = np.lib.stride_tricks.as_strided(flat.astype(float)[offset:], shape, [8 * step for step in strides])
+    return to_gpu(flat).restride(shape, strides, offset), values.copy()
 
 
 def matrix(shape, dtype, transposed=False, gap=0, offset=0):
     batch, rows, columns = shape
-    steps = (1, rows + gap) if transposed else (columns + gap, 1)
-    return operand(shape, dtype, ((rows + gap) * (columns + gap), *steps), offset)
+    strides = (1, rows + gap) if transposed else (columns + gap, 1)
+    return operand(shape, dtype, ((rows + gap) * (columns + gap), *strides), offset)
 
 
 def check(array, expected, size=1):
