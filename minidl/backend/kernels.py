@@ -32,11 +32,11 @@ class ElementwiseKernel:
         targets = () if out is None else out if isinstance(out, tuple | list) else (out,)
         if not all(isinstance(target, Array) for target in targets):
             raise TypeError("out must be an array or a tuple of them. Use to_gpu(values) or tensor.data.")
-        device, kernel, results = describe(self._formula, _operands(self._formula, operands), out=targets)
-        if kernel.routine.outer_size:
-            if len(targets) > (count := len(kernel.outputs)):
-                raise ValueError(f"{kernel.name} got {len(targets)} outputs for {count} results. Pass one for each.")
-            launch(device, kernel)
+        device, work, results = describe(self._formula, _operands(self._formula, operands), out=targets)
+        if work.kernel.outer_size:
+            if len(targets) > (count := len(work.outputs)):
+                raise ValueError(f"{work.name} got {len(targets)} outputs for {count} results. Pass one for each.")
+            launch(device, work)
         return results
 
     def source(self, dtype: DTypeLike = "float32") -> str:

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from minidl.backend.core.calls import Matmul
+from minidl.backend.core.calls import Matmul, Work
 from minidl.backend.core.device import Device, Plan, Replay
+from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer
 from minidl.compiler import ordering
-from minidl.compiler.loops import Loop
 from minidl.compiler.passes import optimise
 from minidl.compiler.passes.batch import into_steps
 from minidl.compiler.passes.memory import plan_memory
-from minidl.compiler.trace import Item, Trace
+from minidl.compiler.trace import Trace
 
 
 class Built(NamedTuple):
@@ -28,27 +28,29 @@ def build(device: Device, trace: Trace, movable: list[Buffer], late: list[Buffer
     """Optimise, compile, plan and load."""
     optimise(trace)
     steps = into_steps(trace)
-    works = [[item.kernel() if isinstance(item, Loop) else item for item in step] for step in steps]
-    prepared, needs = device.prepare(works, [*movable, *late])
+    prepared, needs = device.prepare(steps, [*movable, *late])
     scratch = [Buffer(device, nbytes) for nbytes in needs]
     planned = plan_memory(trace, steps, scratch)
     after = [data | memory for data, memory in zip(ordering.dependencies(steps), planned.after, strict=True)]
     arena = device.allocate(planned.nbytes)
     for buffer, start in planned.starts.items():
         device.carve(arena, start, buffer)
-    plan = Plan(works, ordering.direct(after), scratch, movable, late)
+    plan = Plan(steps, ordering.direct(after), scratch, movable, late)
     unshared = sum(buffer.nbytes for buffer in planned.starts)
     return Built(device.load(plan, prepared), plan, [_describe(step) for step in steps], arena, unshared)
 
 
-def _describe(step: Sequence[Item]) -> str:
+def _describe(step: Sequence[Work]) -> str:
     item = step[0]
-    if isinstance(item, Loop):
-        names = " + ".join(dict.fromkeys(name for loop in step if isinstance(loop, Loop) for name in loop.names))
+    if isinstance(item, Launch):
+        names = " + ".join(
+            dict.fromkeys(name for work in step if isinstance(work, Launch) for name in work.kernel.names)
+        )
         if len(step) > 1:
             return f"batch of {len(step)}: {names}"
-        axes = " x ".join(f"[{size}]" if axis in item.inner else str(size) for axis, size in enumerate(item.shape))
-        return f"{'reduce' if item.reduces else 'map'} {axes or 1}: {names}"
+        kernel = item.kernel
+        axes = " x ".join(f"[{size}]" if axis in kernel.inner else str(size) for axis, size in enumerate(kernel.shape))
+        return f"{'reduce' if kernel.reduces else 'map'} {axes or 1}: {names}"
     name = f"{item.name} {getattr(item, 'role', '')}".strip()
     if isinstance(item, Matmul):
         name += " + bias" * (len(item.inputs) > 2) + " + relu" * item.relu + " + sums" * (len(item.outputs) > 1)

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from minidl.compiler.loops import Loop
-from minidl.compiler.trace import Item, reads, writes
+from minidl.backend.core.calls import Work
+from minidl.backend.core.kernel import Launch
+from minidl.compiler.trace import reads, writes
 
 
-def dependencies(steps: Sequence[Sequence[Item]]) -> list[set[int]]:
+def dependencies(steps: Sequence[Sequence[Work]]) -> list[set[int]]:
     """For each step, the earlier ones that write what it touches or read what it writes. Flags commute."""
     writer: dict[Any, list[int]] = defaultdict(list)
     flaggers: dict[Any, list[int]] = defaultdict(list)
@@ -20,8 +21,8 @@ def dependencies(steps: Sequence[Sequence[Item]]) -> list[set[int]]:
         for item in step:
             written: list[Any] = writes(item)
             flagged = []
-            if isinstance(item, Loop):
-                flagged = [store.slot.buffer for store in item.stores if store.flag]
+            if isinstance(item, Launch):
+                flagged = [item.arguments[store.slot].buffer for store in item.kernel.stores if store.flag]
             elif not item.pure:
                 written.append("the outside world")
             for buffer in reads(item):
@@ -56,7 +57,7 @@ def direct(after: Sequence[set[int]]) -> list[list[int]]:
 class Order:
     """A dependency graph over the places of items, in which two can be joined. Sets of ancestors are bit masks."""
 
-    def __init__(self, items: Sequence[Item]) -> None:
+    def __init__(self, items: Sequence[Work]) -> None:
         self._before = dict(enumerate(dependencies([[item] for item in items])))
         self._after: dict[int, set[int]] = {place: set() for place in self._before}
         self._ancestors: dict[int, int] = {}

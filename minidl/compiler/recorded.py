@@ -14,18 +14,18 @@ import numpy as np
 
 from minidl.backend.core import dtypes
 from minidl.backend.core.calls import Call, Work
-from minidl.backend.core.kernel import Kernel
+from minidl.backend.core.kernel import Launch
 from minidl.backend.core.random import random_state
 from minidl.backend.core.view import Buffer, LateBuffer, View
 from minidl.compiler import trees
 from minidl.compiler.arguments import Arguments
 from minidl.compiler.build import Built, build
 from minidl.compiler.guards import Guard, fixed_value
-from minidl.compiler.loops import loop_of
 from minidl.compiler.recorder import Recorder
 from minidl.compiler.results import Results, filled_in
+from minidl.compiler.rewriting import specialised
 from minidl.compiler.state import Effects, Needs
-from minidl.compiler.trace import Item, Trace
+from minidl.compiler.trace import Trace
 from minidl.tensors import Tensor
 
 _ABOUT_FLOATS = (
@@ -203,7 +203,7 @@ def _views(work: Work) -> list[View]:
     return [operand for operand in operands if isinstance(operand, View)]
 
 
-def _item(work: Work, moves: Mapping[Buffer, Buffer], batch: int | None) -> Item:
+def _item(work: Work, moves: Mapping[Buffer, Buffer], batch: int | None) -> Work:
     """The trace's item for recorded work, with some of its buffers replaced."""
 
     def move(operand: Any) -> Any:
@@ -212,4 +212,4 @@ def _item(work: Work, moves: Mapping[Buffer, Buffer], batch: int | None) -> Item
 
     if isinstance(work, Call):
         return replace(work, inputs=tuple(map(move, work.inputs)), outputs=tuple(map(move, work.outputs)))
-    return loop_of(Kernel(work.routine, [*map(move, work.arguments)]), batch)
+    return specialised(Launch(work.kernel, [*map(move, work.arguments)]), batch)

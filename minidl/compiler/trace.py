@@ -1,6 +1,4 @@
-"""A recorded step as the passes see it: loops and calls in order, and who reads and writes each buffer."""
-
-from __future__ import annotations
+"""A recorded step as the passes see it: launches and calls in order, and who reads and writes each buffer."""
 
 import bisect
 from collections import defaultdict
@@ -8,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from minidl.backend.core.calls import Call
+from minidl.backend.core.calls import Work
+from minidl.backend.core.kernel import Launch, Store
 from minidl.backend.core.view import Buffer, View
-from minidl.compiler.loops import Access, Loop
+from minidl.compiler.rewriting import rebuilt
 
-Item: TypeAlias = Loop | Call
 Moves: TypeAlias = Mapping[Buffer, tuple[Buffer, int]]  # The buffer that takes another's place, and at which byte.
 
 
@@ -20,70 +18,74 @@ Moves: TypeAlias = Mapping[Buffer, tuple[Buffer, int]]  # The buffer that takes 
 class Trace:
     """`indirect` buffers are named anew by each replay. `kept` ones are planned, but outlive the step."""
 
-    items: list[Item]
+    items: list[Work]
     indirect: set[Buffer] = field(default_factory=set)
     kept: set[Buffer] = field(default_factory=set)
 
+    def is_planned(self, buffer: Buffer) -> bool:
+        """Whether `buffer` will lie in the step's arena."""
+        return buffer.memory is None and buffer not in self.indirect
+
     def is_temporary(self, buffer: Buffer) -> bool:
         """Whether nothing outside the step can see `buffer`."""
-        return buffer.memory is None and buffer not in self.indirect and buffer not in self.kept
+        return self.is_planned(buffer) and buffer not in self.kept
 
 
-def reads(item: Item) -> list[Buffer]:
+def reads(item: Work) -> list[Buffer]:
     """The buffers that an item reads, each once."""
-    found = (load.detail.buffer for load in item.loads) if isinstance(item, Loop) else (v.buffer for v in item.inputs)
-    return list(dict.fromkeys(found))
+    return list({view.buffer: None for view in item.inputs})
 
 
-def writes(item: Item) -> list[Buffer]:
+def writes(item: Work) -> list[Buffer]:
     """The buffers that an item writes, each once."""
-    found = (one.slot.buffer for one in item.stores) if isinstance(item, Loop) else (v.buffer for v in item.outputs)
-    return list(dict.fromkeys(found))
+    return list({view.buffer: None for view in item.outputs})
 
 
-def overwrites(item: Item) -> list[Buffer]:
+def overwrites(item: Work) -> list[Buffer]:
     """The buffers whose every byte an item replaces, whatever they held."""
-    if isinstance(item, Loop):
-        return [store.slot.buffer for store in item.stores if item.overwrites(store)]
+    if isinstance(item, Launch):
+        return [item.arguments[store.slot].buffer for store in item.kernel.stores if _fills(item, store)]
     return [view.buffer for view in item.outputs if view.covers_buffer() and view.buffer not in reads(item)]
 
 
-def relocated(item: Item, read: Moves, written: Moves) -> Item:
+def _fills(work: Launch, store: Store) -> bool:
+    slot = work.kernel.slots[store.slot]
+    own = tuple(size if stride else 1 for size, stride in zip(work.kernel.shape, slot.strides, strict=True))
+    view = work.arguments[store.slot].restride(own, slot.strides)
+    return not store.condition and not store.indices and view.covers_buffer()
+
+
+def relocated(item: Work, read: Moves, written: Moves) -> Work:
     """The same work with buffers replaced in what it reads and in what it writes."""
-    if not any(buffer in read for buffer in reads(item)) and not any(buffer in written for buffer in writes(item)):
+    if not any(view.buffer in read for view in item.inputs) and not any(
+        view.buffer in written for view in item.outputs
+    ):
         return item
 
     def move(operand: Any, moves: Moves) -> Any:
-        if operand.buffer not in moves:
+        if not isinstance(operand, View) or operand.buffer not in moves:
             return operand
         buffer, start = moves[operand.buffer]
-        offset = operand.offset + start // operand.dtype.itemsize
-        return (
-            operand.moved(buffer, offset)
-            if isinstance(operand, View)
-            else operand._replace(buffer=buffer, offset=offset)
-        )
+        return operand.moved(buffer, operand.offset + start // operand.dtype.itemsize)
 
-    if isinstance(item, Loop):
-        return item.mapped(lambda access: move(access, read), lambda access: move(access, written))
+    if isinstance(item, Launch):  # A slot that is loaded and stored may become two.
+        loaded, stored = (replace(item, arguments=[move(one, to) for one in item.arguments]) for to in (read, written))
+        stores = [store._replace(slot=store.slot + len(item.arguments)) for store in item.kernel.stores]
+        return rebuilt(loaded, stores, loaded.accesses + stored.accesses)
     inputs, outputs = (move(view, read) for view in item.inputs), (move(view, written) for view in item.outputs)
     return replace(item, inputs=tuple(inputs), outputs=tuple(outputs))
 
 
-def sole_store(item: Item) -> Any:
-    """The one store of a loop that does nothing but fill one buffer; else None."""
-    return item.stores[0] if isinstance(item, Loop) and len(item.stores) == 1 and overwrites(item) else None
-
-
-def same_place(first: Access, second: Access) -> bool:
-    """Whether two accesses of one loop walk their buffers in step, element for element."""
-    return first.dtype == second.dtype and first[3:] == second[3:]
+def sole_store(item: Work) -> Store | None:
+    """The one store of a launch that does nothing but fill one buffer; else None."""
+    alone = isinstance(item, Launch) and len(item.kernel.stores) == 1 and overwrites(item)
+    return item.kernel.stores[0] if alone and isinstance(item, Launch) else None
 
 
 class Uses:
     """The places in a list of items at which each buffer is read and written."""
 
-    def __init__(self, items: Iterable[Item]) -> None:
+    def __init__(self, items: Iterable[Work]) -> None:
         self.readers: dict[Buffer, list[int]] = defaultdict(list)
         self.writers: dict[Buffer, list[int]] = defaultdict(list)
         for place, item in enumerate(items):

@@ -13,7 +13,7 @@ from minidl.backend.core import copies, dtypes, recording
 from minidl.backend.core.array import Array
 from minidl.backend.core.compute import describe
 from minidl.backend.core.device import Device, launch
-from minidl.backend.core.kernel import Kernel
+from minidl.backend.core.kernel import Launch
 from minidl.backend.core.operators import Fixed, sqrt
 from minidl.distributed.group import Group
 from minidl.distributed.shards import marked, shard_of
@@ -115,7 +115,7 @@ class Optimizer(recording.Watched):
 
     def step(self) -> None:
         """Update every parameter that has a gradient. Nothing changes after a bad label or a float16 overflow."""
-        launches: dict[tuple[int, Device], list[Kernel]] = defaultdict(list)
+        launches: dict[tuple[int, Device], list[Launch]] = defaultdict(list)
         written: dict[Any, list[tuple[Array, list[Array]]]] = defaultdict(list)
         devices: dict[Device, None] = {}
         partial_norms: list[tuple[Group, Array]] = []
@@ -135,9 +135,9 @@ class Optimizer(recording.Watched):
                 if norms and (shard := shard_of(parameter)) is not None:
                     partial_norms += [(shard.group, norm) for norm in norms]
                 turn = _UPDATE + sum(weight.overlaps(other) for other, _ in written[weight.buffer])
-                for phase, kernel in zip((_COUNT, _NORMS, turn), (*before, update), strict=True):
-                    if kernel is not None and kernel.routine.outer_size:
-                        launches[phase, device].append(kernel)
+                for phase, work in zip((_COUNT, _NORMS, turn), (*before, update), strict=True):
+                    if work is not None and work.kernel.outer_size:
+                        launches[phase, device].append(work)
                 written[weight.buffer].append((weight, lowered))
         for phase, device in sorted(launches, key=lambda key: key[0]):
             while phase >= _UPDATE and partial_norms:
@@ -158,7 +158,7 @@ class Optimizer(recording.Watched):
         choices: Choices,
         starts: dict[str, float],
         numbers: list[Any],
-    ) -> tuple[Kernel | None, Kernel | None, Kernel, tuple[Array, ...]]:
+    ) -> tuple[Launch | None, Launch | None, Launch, tuple[Array, ...]]:
         """The kernels that count one parameter's step, take its norms, and update it; and those norms."""
         weight, formulas = parameter.data, formulas_of(type(self))
         status = weight.buffer.device.status

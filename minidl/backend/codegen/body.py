@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from minidl.backend.codegen import spelling
-from minidl.backend.codegen.schedule import Schedule, closing, passes_of
+from minidl.backend.codegen.schedule import Schedule, closing
 from minidl.backend.codegen.statements import Writer
 from minidl.backend.core import nodes
-from minidl.backend.core.kernel import Routine, roots_of
+from minidl.backend.core.kernel import Kernel, roots_of
 from minidl.backend.core.nodes import Node
 from minidl.backend.core.primitives import cost_of
 
@@ -27,34 +27,32 @@ class Body(NamedTuple):
 
 
 def write_bodies(
-    routine: Routine, schedule: Schedule, aligned: Sequence[bool], numbers: dict[int, str], static: bool
+    kernel: Kernel, schedule: Schedule, aligned: Sequence[bool], numbers: dict[int, str], static: bool
 ) -> list[Body]:
     """One body; or where several blocks share a reduction, one for each reducing pass and one to finish."""
-    phases = range(passes_of(routine).stages + 1) if schedule.parts > 1 else [None]
-    return [_Launch(Writer(routine, aligned, numbers, static), schedule, phase).body() for phase in phases]
+    phases = range(kernel.passes.stages + 1) if schedule.parts > 1 else [None]
+    return [_Launch(Writer(kernel, aligned, numbers, static), schedule, phase).body() for phase in phases]
 
 
 class _Launch:
     """Phase p merges the partial results of earlier passes and runs pass p. Phase None runs them all."""
 
     def __init__(self, writer: Writer, schedule: Schedule, phase: int | None) -> None:
-        self.writer, self.routine, self.phase, self.parts = writer, writer.routine, phase, schedule.parts
-        self.passes = passes_of(self.routine)
+        self.writer, self.kernel, self.phase, self.parts = writer, writer.kernel, phase, schedule.parts
+        self.passes = self.kernel.passes
         self.schedule = closing(self.parts) if phase == len(self.passes.reductions) else schedule
-        self.last = len(self.routine.shape) - 1
-        self.outer = [axis for axis in range(self.last + 1) if axis not in self.routine.inner]
+        self.last = len(self.kernel.shape) - 1
+        self.outer = [axis for axis in range(self.last + 1) if axis not in self.kernel.inner]
         self.reductions = [node for loop in self.passes.reductions for node in loop]
         self.width = 1 if self.schedule.rows else self.schedule.width  # Of the outer axes.
-        self.items = self.routine.outer_size // self.width
-        self.tail = (
-            self.width > 1 and self.last == 0 and (not writer.static or self.routine.outer_size % self.width > 0)
-        )
+        self.items = self.kernel.outer_size // self.width
+        self.tail = self.width > 1 and self.last == 0 and (not writer.static or self.kernel.outer_size % self.width > 0)
         self.allowed: list[str] = []
         self.passed = 0  # Bytes of shared memory through which one thread gives values to the others.
 
     def body(self) -> Body:
         writer, schedule = self.writer, self.schedule
-        extra = self.routine.outer_size % self.width if self.tail else 0
+        extra = self.kernel.outer_size % self.width if self.tail else 0
         groups = -(-(self.items + extra) // (schedule.outer_lanes * schedule.repeats))
         writer.width = self.width
         self._find_lanes(groups)
@@ -83,7 +81,7 @@ class _Launch:
         return f"({self.writer.count}){self.writer.size(name, value)}"
 
     def _scratch_before(self, number: int) -> int:
-        each = self.routine.outer_size * self.parts
+        each = self.kernel.outer_size * self.parts
         return sum(-(-each * spelling.state_bytes(node) // 16) * 16 for node in self.reductions[:number])
 
     def _find_lanes(self, groups: int) -> None:
@@ -109,22 +107,22 @@ class _Launch:
             writer.line(f"const {writer.count} item = first;")
             self._element(axes)
         if self.tail:
-            total = self._count("elements", self.routine.outer_size)
+            total = self._count("elements", self.kernel.outer_size)
             with writer.scope(f"else if (first + {items} * {self.width - 1} < {total})", width=1):
                 writer.line(f"const {writer.count} item = first + {items} * {self.width - 1};")
                 self._element(axes)
 
     def _repeated(self, items: str) -> None:
         """Several vectors of a map, at the same place along the last axis."""
-        writer, schedule, routine = self.writer, self.schedule, self.routine
+        writer, schedule, kernel = self.writer, self.schedule, self.kernel
         self._coordinates("threadIdx.x", [self.last], self.width, outermost=False)
-        self._hoist(routine.varying(self.outer[:-1]) | routine.varying(routine.inner))
+        self._hoist(kernel.varying(self.outer[:-1]) | kernel.varying(kernel.inner))
         ragged = not writer.static or self.items % (schedule.outer_lanes * schedule.repeats)
 
         def locate() -> None:
             writer.line(f"const {writer.count} vector = first + turn * {schedule.outer_lanes};")
             vector = f"minimum<{writer.count}>(vector, {items} - 1)" if ragged else "vector"
-            across = self._count(f"size{self.last}", routine.shape[self.last] // self.width)
+            across = self._count(f"size{self.last}", kernel.shape[self.last] // self.width)
             writer.line(f"const {writer.count} item = {vector} / {across};")
             self._coordinates("item", self.outer[:-1], self.width)
 
@@ -133,7 +131,7 @@ class _Launch:
                 writer.line(f"if (vector >= {items}) return;")
             self._element(())
 
-        writer.in_turns(schedule.repeats, [] if routine.inner else roots_of(routine.stores), locate, work)
+        writer.in_turns(schedule.repeats, [] if kernel.inner else roots_of(kernel.stores), locate, work)
 
     def _coordinates(self, flat: str, axes: Sequence[int], width: int, outermost: bool = True) -> None:
         """Split `flat`, a count of vectors, into the coordinates of `axes`."""
@@ -141,14 +139,14 @@ class _Launch:
             step = width if axis == self.last else 1
             coordinate = flat
             if axis != axes[0] or not outermost:
-                size = self._count(f"size{axis}", max(self.routine.shape[axis] // step, 1))
+                size = self._count(f"size{axis}", max(self.kernel.shape[axis] // step, 1))
                 coordinate, flat = f"{flat} % {size}", f"{flat} / {size}"
             self.writer.line(f"const {self.writer.index} i{axis} = {coordinate}{f' * {step}' if step > 1 else ''};")
 
     def _hoist(self, varying: set[Node], roots: Sequence[Node] | None = None) -> None:
         """Evaluate, ahead of a loop, what it needs that does not vary in it and waits for no reduction."""
         known, blocked, ready = self.writer.values, set(varying), []
-        for node in nodes.walk(roots or roots_of(self.routine.stores), enter=lambda found: found not in known):
+        for node in nodes.walk(roots or roots_of(self.kernel.stores), enter=lambda found: found not in known):
             if node not in known and (node in blocked or node.op == "reduce" or blocked.intersection(node.args)):
                 blocked.add(node)
             else:
@@ -223,17 +221,17 @@ class _Launch:
 
     def _pass(self, number: int) -> None:
         """One loop over this thread's share of the inner axes."""
-        writer, schedule, routine = self.writer, self.schedule, self.routine
+        writer, schedule, kernel = self.writer, self.schedule, self.kernel
         stores = self.passes.inner_stores if number == len(self.passes.reductions) - 1 else []
         reductions = self.passes.reductions[number]
         inputs = [arg for node in reductions for arg in node.args]
-        self._hoist(routine.varying(routine.inner), [*inputs, *roots_of(stores)])
+        self._hoist(kernel.varying(kernel.inner), [*inputs, *roots_of(stores)])
         if number and stores and schedule.threads == 1024:  # Other blocks' long rows need the room in L2.
-            of_one_row = (n for n, slot in enumerate(routine.slots) if all(slot.strides))
-            writer.last_use = set(of_one_row).difference(routine.written)
+            of_one_row = (n for n, slot in enumerate(kernel.slots) if all(slot.strides))
+            writer.last_use = set(of_one_row).difference(kernel.written)
 
         def locate(flat: str) -> None:
-            self._coordinates(flat, routine.inner, writer.width if schedule.rows else 1)
+            self._coordinates(flat, kernel.inner, writer.width if schedule.rows else 1)
 
         def work() -> None:
             writer.evaluate(inputs)
@@ -248,7 +246,7 @@ class _Launch:
             writer.store(stores, self.allowed)
 
         width, lanes, count = schedule.width if schedule.rows else 1, schedule.inner_lanes, writer.count
-        vectors = routine.inner_size // width
+        vectors = kernel.inner_size // width
         start, end = "lane" if lanes > 1 else "0", self._count("vectors", vectors)
         if schedule.parts > 1:
             chunk = self._count("chunk", -(-vectors // (schedule.parts * lanes)) * lanes)
@@ -279,16 +277,16 @@ class _Launch:
                 with writer.scope("for (; step < steps; ++step)", inside):
                     locate_step("step")
                     work()
-        if width > 1 and len(routine.inner) == 1 and (not writer.static or routine.inner_size % width):
+        if width > 1 and len(kernel.inner) == 1 and (not writer.static or kernel.inner_size % width):
             start = f"{self._count('vectors', vectors)} * {width}{' + lane' if lanes > 1 else ''}"
-            bound = f"flat < {self._count('length', routine.inner_size)}{' && part == 0' if schedule.parts > 1 else ''}"
+            bound = f"flat < {self._count('length', kernel.inner_size)}{' && part == 0' if schedule.parts > 1 else ''}"
             with writer.scope(f"for ({count} flat = {start}; {bound}; flat += {lanes})", 1):
                 locate("flat")
                 work()
 
     def _unrolling(self, steps: int | None) -> int:
         """Enough to keep several loads in flight, unless that makes the code long."""
-        length = cost_of(self.routine.varying(self.routine.inner)) * self.schedule.width
+        length = cost_of(self.kernel.varying(self.kernel.inner)) * self.schedule.width
         if steps is not None and 0 < steps <= 9 and length * steps <= 2048 and self.schedule.threads < 1024:
             return steps
         return 4 if length <= 512 else 2 if length <= 1024 else 1

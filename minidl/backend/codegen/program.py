@@ -12,13 +12,13 @@ from minidl.backend.codegen import spelling
 from minidl.backend.codegen.body import Body, write_bodies
 from minidl.backend.codegen.schedule import THREADS, choose
 from minidl.backend.core import dtypes
-from minidl.backend.core.kernel import Kernel
+from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer, LateBuffer
 
 _MOST_WORDS = 4000  # A kernel's parameters may take 32,764 bytes.
 
 
-class Launch(NamedTuple):
+class Grid(NamedTuple):
     """One launch of a program, on a one-dimensional grid."""
 
     entry: str
@@ -29,20 +29,18 @@ class Launch(NamedTuple):
 class _Member:
     """One kernel of a program. Its words are its slots' arguments, its scratch address if any, and its sizes."""
 
-    def __init__(
-        self, number: int, kernel: Kernel, processors: int, indirect: Mapping[Buffer, int] | None, alone: bool
-    ):
-        routine = kernel.routine.collapsed
-        self.number, self.name, self.reduces = number, routine.name, any(n.op == "reduce" for n in routine.nodes)
+    def __init__(self, number: int, work: Launch, processors: int, indirect: Mapping[Buffer, int] | None, alone: bool):
+        kernel = work.kernel.collapsed
+        self.number, self.name, self.reduces = number, kernel.name, kernel.reduces
         self.format = ""
         self.parameters: list[str] = []
         self.arguments: list[str] = []
         self.sources: list[tuple[int, int, int | None]] = []  # Slot, element size (0 for a number), mailbox word.
         numbers = {}
-        for place, (slot, value) in enumerate(zip(routine.slots, kernel.arguments, strict=True)):
+        for place, (slot, value) in enumerate(zip(kernel.slots, work.arguments, strict=True)):
             kind, word = spelling.TYPES[slot.dtype], f"word[{len(self.format)}]"
             if slot.memory:
-                kind = kind if place in routine.written else f"const {kind}"
+                kind = kind if place in kernel.written else f"const {kind}"
                 mailed = None if indirect is None else indirect.get(value.buffer)
                 moves = mailed is not None and not isinstance(value.buffer, LateBuffer)
                 address = f"pointer<{kind}>(*pointer<const u64>({word})) + {value.offset}" if moves else None
@@ -54,9 +52,9 @@ class _Member:
                 self.sources.append((place, 0, None))
             else:
                 numbers[place] = spelling.literal(value, slot.dtype)
-        aligned = _alignment(kernel)
-        schedule = choose(routine, aligned, processors)
-        self.bodies = write_bodies(routine, schedule, aligned, numbers, static=indirect is not None and alone)
+        aligned = _alignment(work)
+        schedule = choose(kernel, aligned, processors)
+        self.bodies = write_bodies(kernel, schedule, aligned, numbers, static=indirect is not None and alone)
         self.scratch = -(-self.bodies[0].scratch // 256) * 256
         if self.scratch:
             self._add("char* scratch", f"pointer<char>(word[{len(self.format)}])", "Q")
@@ -104,7 +102,7 @@ class Program:
         heads: list[int] = []
         tables: list[int] = []
         texts = [_template("prelude.cuh"), *([_template("reduce.cuh")] * any(member.reduces for member in members))]
-        self.launches: list[Launch] = []
+        self.launches: list[Grid] = []
         for phase, active in enumerate(phases):
             functions: dict[tuple[str, str], int] = {}
             heads.append(len(phases) + len(tables) | len(active) << 32)
@@ -114,14 +112,14 @@ class Program:
                 tables.append(blocks | which << 32 | starts[member] << 48)
                 blocks += member.bodies[phase].blocks
             bodies = [member.bodies[phase] for member in active]
-            self.launches.append(Launch(f"{name}_{phase}" if phase else name, blocks, bodies[0].threads))
+            self.launches.append(Grid(f"{name}_{phase}" if phase else name, blocks, bodies[0].threads))
             texts += _entry(self.launches[-1], phase if batched else None, list(functions), bodies, capacity)
         self.source = "\n".join(texts)
         self._header = heads + tables if batched else []
         layout = "Q" * len(self._header) + "".join(member.format for member in members)
         self._struct = struct.Struct(f"<{layout}{8 * (capacity - words)}x")
 
-    def pack(self, kernels: Sequence[Kernel], scratch: int = 0, mailbox: int = 0) -> bytes:
+    def pack(self, kernels: Sequence[Launch], scratch: int = 0, mailbox: int = 0) -> bytes:
         """The one parameter of every launch, for the same list of kernels that `generate` got."""
         given: dict[int, list[Any]] = {}
         for member in self._members:
@@ -145,7 +143,7 @@ class Program:
         return self._struct.pack(*words)
 
 
-def generate(kernels: Sequence[Kernel], processors: int, indirect: Mapping[Buffer, int] | None = None) -> list[Program]:
+def generate(kernels: Sequence[Launch], processors: int, indirect: Mapping[Buffer, int] | None = None) -> list[Program]:
     """The programs for kernels that are independent of each other.
 
     In eager mode `indirect` is None: sizes and numbers are arguments, so that few sources serve all shapes. In a plan
@@ -153,8 +151,8 @@ def generate(kernels: Sequence[Kernel], processors: int, indirect: Mapping[Buffe
     """
     if indirect is not None:
         return _programs(kernels, processors, indirect)
-    cache = kernels[0].routine.cache
-    key = (processors, *[(kernel.routine, _alignment(kernel)) for kernel in kernels])
+    cache = kernels[0].kernel.cache
+    key = (processors, *[(work.kernel, _alignment(work)) for work in kernels])
     if key not in cache:
         if len(cache) > 64:
             cache.clear()
@@ -162,17 +160,17 @@ def generate(kernels: Sequence[Kernel], processors: int, indirect: Mapping[Buffe
     return cache[key]
 
 
-def _alignment(kernel: Kernel) -> tuple[bool, ...]:
+def _alignment(work: Launch) -> tuple[bool, ...]:
     return tuple(
         [
             slot.memory and not (value.buffer.address + value.offset * slot.dtype.itemsize) & 15
-            for slot, value in zip(kernel.routine.slots, kernel.arguments)
+            for slot, value in zip(work.kernel.slots, work.arguments)
         ]
     )
 
 
-def _programs(kernels: Sequence[Kernel], processors: int, indirect: Mapping[Buffer, int] | None) -> list[Program]:
-    members = [_Member(n, kernel, processors, indirect, len(kernels) == 1) for n, kernel in enumerate(kernels)]
+def _programs(kernels: Sequence[Launch], processors: int, indirect: Mapping[Buffer, int] | None) -> list[Program]:
+    members = [_Member(n, work, processors, indirect, len(kernels) == 1) for n, work in enumerate(kernels)]
     return [Program(batch) for batch in _batches(members)]
 
 
@@ -199,7 +197,7 @@ def _template(name: str) -> str:
 
 
 def _entry(
-    launch: Launch, table: int | None, functions: Sequence[tuple[str, str]], bodies: Sequence[Body], capacity: int
+    launch: Grid, table: int | None, functions: Sequence[tuple[str, str]], bodies: Sequence[Body], capacity: int
 ) -> list[str]:
     """A launch's device functions, and the kernel that calls them."""
     shared = max(body.shared for body in bodies)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from minidl.backend.codegen.schedule import is_vectorised
 from minidl.backend.codegen.spelling import TYPES, literal, operation
 from minidl.backend.core import dtypes, layout, nodes
-from minidl.backend.core.kernel import Routine, Slot, Store, roots_of
+from minidl.backend.core.kernel import Kernel, Slot, Store, roots_of
 from minidl.backend.core.nodes import Node
 
 
@@ -19,16 +19,16 @@ class Writer:
     `numbers` gives the expression for each slot that is not in memory. Unless `static`, sizes become parameters.
     """
 
-    def __init__(self, routine: Routine, aligned: Sequence[bool], numbers: dict[int, str], static: bool) -> None:
-        self.routine, self.aligned, self.numbers, self.static = routine, aligned, numbers, static
+    def __init__(self, kernel: Kernel, aligned: Sequence[bool], numbers: dict[int, str], static: bool) -> None:
+        self.kernel, self.aligned, self.numbers, self.static = kernel, aligned, numbers, static
         self.lines: list[str] = []
         self.sizes: dict[str, int] = {}
         self.values: dict[Node, str] = {}  # What is in scope.
         self.width = 1
         self.last_use: set[int] = set()  # The slots whose elements are now being read for the last time.
         self._depth, self._names = 1, itertools.count()
-        self._moving = routine.varying([len(routine.shape) - 1]) if routine.shape else set()
-        self.index, self.count = ("i64", "u64") if _reach(routine) >= 2**30 else ("int", "u32")
+        self._moving = kernel.varying([len(kernel.shape) - 1]) if kernel.shape else set()
+        self.index, self.count = ("i64", "u64") if _reach(kernel) >= 2**30 else ("int", "u32")
 
     def line(self, text: str) -> None:
         """Add one line."""
@@ -122,7 +122,7 @@ class Writer:
         stores = [self._unrounded(store) for store in stores]
         self.evaluate(roots_of(stores))
         for store in stores:
-            slot, value = self.routine.slots[store.slot], self.values[store.value]
+            slot, value = self.kernel.slots[store.slot], self.values[store.value]
             conditions = [*allowed, *self._inside(store.slot, store.indices)]
             conditions += [self.values[store.condition]] if store.condition else []
             if self._together(store.slot, store.roots[1:]):
@@ -140,7 +140,7 @@ class Writer:
 
     def _unrounded(self, store: Store) -> Store:
         """Storing rounds anyway."""
-        value, dtype = store.value, self.routine.slots[store.slot].dtype
+        value, dtype = store.value, self.kernel.slots[store.slot].dtype
         if value.op == "cast" and value.detail == dtype and value.args[0].dtype == value.dtype:
             return store._replace(value=value.args[0])
         return store
@@ -150,10 +150,10 @@ class Writer:
 
     def _together(self, slot: int, controls: Iterable[Node]) -> bool:
         shared = not any(map(self._varies, controls))
-        return shared and is_vectorised(self.routine.slots[slot], self.aligned[slot], self.width)
+        return shared and is_vectorised(self.kernel.slots[slot], self.aligned[slot], self.width)
 
     def _vector(self, action: str, slot: int, indices: Sequence[Node], name: str) -> str:
-        kind = "halves" if self.routine.slots[slot].dtype in dtypes.HALVES else "vector"
+        kind = "halves" if self.kernel.slots[slot].dtype in dtypes.HALVES else "vector"
         kind += "<true>" * (action == "load" and slot in self.last_use)
         return f"{action}_{kind}(p{slot} + ({self._place(slot, indices, False)}), {name});"
 
@@ -169,7 +169,7 @@ class Writer:
         return f"{' && '.join(inside)} ? {value} : {literal(0, node.dtype)}" if inside else value
 
     def _place(self, number: int, indices: Sequence[Node], per_lane: bool) -> str:
-        slot, last = self.routine.slots[number], len(self.routine.shape) - 1
+        slot, last = self.kernel.slots[number], len(self.kernel.shape) - 1
         coordinates = [f"(i{a} + k)" if a == last and per_lane and self.width > 1 else f"i{a}" for a in range(last + 1)]
         coordinates += [f"({self.index}){self.values[index]}" for index in indices]
         strides = (*slot.strides, *(stride for _, stride in slot.table))
@@ -183,7 +183,7 @@ class Writer:
     def _inside(self, number: int, indices: Sequence[Node]) -> list[str]:
         """The conditions that a table's indices are in range. As unsigned, a negative index is a huge one."""
         conditions = []
-        for axis, (index, (size, _)) in enumerate(zip(indices, self.routine.slots[number].table, strict=True)):
+        for axis, (index, (size, _)) in enumerate(zip(indices, self.kernel.slots[number].table, strict=True)):
             kind = "u32" if index.dtype.itemsize == 4 and self.index == "int" else "u64"
             conditions.append(f"({kind}){self.values[index]} < ({kind}){self.size(f'bound{number}_{axis}', size)}")
         return conditions
@@ -193,12 +193,12 @@ def _guarded(conditions: Sequence[str], statement: str) -> str:
     return f"if ({' && '.join(conditions)}) {statement}" if conditions else statement
 
 
-def _reach(routine: Routine) -> int:
+def _reach(kernel: Kernel) -> int:
     """The largest count or offset that the kernel meets."""
 
     def span(slot: Slot) -> int:
-        sizes, strides = zip(*zip(routine.shape, slot.strides), *slot.table, (1, 0))
+        sizes, strides = zip(*zip(kernel.shape, slot.strides), *slot.table, (1, 0))
         low, high = layout.extent(sizes, strides)
         return max(high - low, *sizes)
 
-    return max(routine.outer_size, routine.inner_size, *map(span, routine.slots))
+    return max(kernel.outer_size, kernel.inner_size, *map(span, kernel.slots))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from minidl.backend.core.kernel import Kernel
+from minidl.backend.core.kernel import Launch
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.view import View
 
@@ -103,4 +103,4 @@ class Collective(Call):
         return f"collective {self.kind}"
 
 
-Work: TypeAlias = Kernel | Call
+Work: TypeAlias = Launch | Call

@@ -5,19 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from minidl.backend.core import dtypes, layout, nodes
 from minidl.backend.core.device import Device, launch
 from minidl.backend.core.dtypes import DType
-from minidl.backend.core.kernel import Kernel, Routine, Slot, Store, footprint, roots_of
+from minidl.backend.core.kernel import Kernel, Launch, Slot, Store, footprint, renumbered
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.operators import Fixed, Formula
 from minidl.backend.core.scalar import Scalar, TableSymbol, Write, argument, as_scalar, index_nodes
 from minidl.backend.core.view import Buffer, View
 
-if TYPE_CHECKING:
-    from minidl.backend.core.array import Array
+_Array = TypeVar("_Array", bound=View)
 
 
 class Table(NamedTuple):
@@ -49,8 +48,8 @@ def position(shape: Shape, *axes: int) -> Position:
 
 
 class _Recipe(NamedTuple):
-    routine: Routine
-    sources: Shape  # For each slot, its place among the operands followed by the outputs.
+    kernel: Kernel
+    sources: list[int]  # For each slot, its place among the operands followed by the outputs.
     fresh: list[tuple[int, tuple[Shape, DType, Shape, bool]]]  # The outputs to make: their places and layouts.
     single: bool
     narrowed: list[tuple[int, DType]]  # The places of Python integers that the kernel converts to a smaller type.
@@ -70,10 +69,9 @@ def compute(
     device: Device | None = None,
 ) -> Any:
     """Run `formula` over broadcast operands and return its array, or a tuple of them. The options are `describe`'s."""
-    device, kernel, results = describe(formula, operands, axis, out, shape, like, device)
-    routine = kernel.routine
-    if routine.outer_size and routine.stores:
-        launch(device, kernel)
+    device, work, results = describe(formula, operands, axis, out, shape, like, device)
+    if work.kernel.outer_size and work.kernel.stores:
+        launch(device, work)
     return results
 
 
@@ -85,8 +83,8 @@ def describe(
     shape: Shape = (),
     like: Shape | None = None,
     device: Device | None = None,
-) -> tuple[Device, Kernel, Any]:
-    """The kernel for a formula, not yet launched, with its device and its results.
+) -> tuple[Device, Launch, Any]:
+    """The launch for a formula, not yet made, with its device and its results.
 
     The formula gets a symbol for each view, `Position`, int and float, and a `TableSymbol` for each `Table`. Anything
     else (None, bools, strings, dtypes, tuples, functions) is passed as it is, and selects a kernel of its own. The
@@ -124,13 +122,13 @@ def describe(
         if len(_recipes) >= _MOST_RECIPES:
             _recipes.clear()
         recipe = _recipes[frozen] = _trace(formula, operands, axis, out, shape, like, aliases)
-    routine, sources, fresh, single, narrowed = recipe
+    kernel, sources, fresh, single, narrowed = recipe
     for place, dtype in narrowed:
         dtypes.check_fits(values[place], dtype)
     for place, output in fresh:
         values[place : place + 1] = [device.empty(*output)]
-    kernel = Kernel(routine, [values[source] for source in sources])
-    return device, kernel, values[first] if single else tuple(values[first:])
+    work = Launch(kernel, [values[source] for source in sources])
+    return device, work, values[first] if single else tuple(values[first:])
 
 
 def identity(x: Scalar) -> Scalar:
@@ -151,7 +149,7 @@ def widened(x: Scalar) -> Scalar:
     return x.astype(dtypes.wide(x.dtype))
 
 
-def arranged(array: Array, strides: Shape | None = None) -> Array:
+def arranged(array: _Array, strides: Shape | None = None) -> _Array:
     """`array` with these dense strides, by default in C order: itself if it already is, else a copy."""
     strides = layout.dense_strides(array.shape) if strides is None else strides
     if layout.same_strides(array.shape, array.element_strides, strides):
@@ -275,21 +273,14 @@ def _trace(
     if math.prod(shape) == 0:
         stores = [store for store in stores if math.prod(outputs[store.slot - first][0])]
 
-    sources = tuple(
-        dict.fromkeys([*(load.detail for load in nodes.loads(roots_of(stores))), *(s.slot for s in stores)])
-    )
-    renumbered = nodes.rewrite(
-        roots_of(stores),
-        lambda old, args: nodes.node("load", args, old.dtype, sources.index(old.detail)) if old.op == "load" else None,
-    )
-    final = tuple(store.rewritten(renumbered, sources.index(store.slot)) for store in stores)
-    routine = Routine(name_of(formula), shape, axis, tuple(slots[source] for source in sources), final)
+    final, sources = renumbered(stores, range(len(slots)))
+    kernel = Kernel([name_of(formula)], shape, axis, tuple(slots[source] for source in sources), final)
     numbers = {slot for slot, source in enumerate(sources) if source < first and type(operands[source]) is int}
-    casts = [node for node in routine.nodes if node.op == "cast" and node.dtype.kind in "iu"]
+    casts = [node for node in kernel.nodes if node.op == "cast" and node.dtype.kind in "iu"]
     loaded = [(node.args[0].detail, node.dtype) for node in casts if node.args[0].op == "load"]
     narrowed = [(sources[slot], dtype) for slot, dtype in loaded if slot in numbers]
     fresh = [(first + number, one) for number, one in enumerate(outputs) if number >= len(out) or out[number] is None]
-    return _Recipe(routine, sources, fresh, single, narrowed)
+    return _Recipe(kernel, sources, fresh, single, narrowed)
 
 
 def _check_target(formula: Formula, target: Shape, result: Shape, whole: Shape) -> None:

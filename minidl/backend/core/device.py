@@ -14,7 +14,7 @@ import numpy as np
 from minidl.backend.core import layout, recording
 from minidl.backend.core.calls import Work
 from minidl.backend.core.dtypes import DType
-from minidl.backend.core.kernel import Kernel
+from minidl.backend.core.kernel import Launch
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.view import Buffer
 
@@ -123,8 +123,8 @@ class Device(ABC):
 def launch(device: Device, *works: Work) -> None:
     """Run, or record, one call or several kernels that are independent of each other."""
     for work in works:
-        if isinstance(work, Kernel):  # Spelled out, because making the list of outputs takes longer than this.
-            for slot in work.routine.written:
+        if isinstance(work, Launch):  # Spelled out, because making the list of outputs takes longer than this.
+            for slot in work.kernel.written:
                 work.arguments[slot].buffer.version += 1
         else:
             for view in work.outputs:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from minidl.backend.core import nodes
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.nodes import Node
-from minidl.backend.core.view import View
+from minidl.backend.core.view import Buffer, View
 
 
 class Slot(NamedTuple):
@@ -32,7 +32,7 @@ class Slot(NamedTuple):
 class Store(NamedTuple):
     """`value` goes to a slot, at `indices` of its table axes, if `condition` holds. For `flag` see `Write`."""
 
-    slot: Any
+    slot: int
     value: Node
     indices: tuple[Node, ...] = ()
     condition: Node | None = None
@@ -43,30 +43,88 @@ class Store(NamedTuple):
         """The nodes that this store needs."""
         return (self.value, *self.indices, *([self.condition] if self.condition else []))
 
-    def rewritten(self, replaced: dict[Node, Node], slot: Any) -> Store:
-        """This store with its nodes replaced, going to `slot`."""
-        indices = tuple(replaced[index] for index in self.indices)
-        return Store(slot, replaced[self.value], indices, self.condition and replaced[self.condition], self.flag)
-
 
 def roots_of(stores: Iterable[Store]) -> list[Node]:
     """The nodes that `stores` need."""
     return [root for store in stores for root in store.roots]
 
 
-@dataclass(frozen=True, eq=False)
-class Routine:
-    """All of a kernel but its arguments. Reductions run over the `inner` axes.
+def rewritten(stores: Sequence[Store], rule: nodes.Rule) -> tuple[Store, ...]:
+    """`stores` after `nodes.rewrite`."""
+    new = nodes.rewrite(roots_of(stores), rule).__getitem__
+    return tuple(
+        Store(slot, new(value), tuple(map(new, indices)), condition and new(condition), flag)
+        for slot, value, indices, condition, flag in stores
+    )
 
-    An element's loads all happen before its stores. Devices keep what they derive from a routine in `cache`.
+
+def renumbered(stores: Sequence[Store], operands: Sequence[Any]) -> tuple[tuple[Store, ...], list[Any]]:
+    """`stores` with their slots numbered in order of use, and the operands of those. Equal operands share a slot."""
+    numbers: dict[Any, int] = {}
+
+    def number(slot: int) -> int:
+        return numbers.setdefault(operands[slot], len(numbers))
+
+    stores = rewritten(
+        stores, lambda old, args: nodes.load(number(old.detail), old.dtype, args) if old.is_load else None
+    )
+    return tuple(store._replace(slot=number(store.slot)) for store in stores), list(numbers)
+
+
+class Axis(NamedTuple):
+    """An axis of a reshaped kernel: a step along it is `factor` steps along the old axis `source`, if there is one."""
+
+    size: int
+    source: int | None
+    factor: int = 1
+
+    def stride(self, strides: Shape) -> int:
+        """The stride along this axis of an operand that had `strides`."""
+        return 0 if self.source is None else strides[self.source] * self.factor
+
+
+class Passes(NamedTuple):
+    """The loops over the inner axes: the reductions of each, and which stores are made inside the last."""
+
+    reductions: list[list[Node]]
+    inner_stores: list[Store]
+    outer_stores: list[Store]
+
+    @property
+    def stages(self) -> int:
+        """How many of the loops reduce."""
+        return sum(map(bool, self.reductions))
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Kernel:
+    """Work on numbered operands, made from the formulas `names`. Equal kernels are one object, as equal nodes are.
+
+    Reductions run over the `inner` axes. An element's loads all happen before its stores.
     """
 
-    name: str
+    names: tuple[str, ...]
     shape: Shape
     inner: Shape
     slots: tuple[Slot, ...]
     stores: tuple[Store, ...]
-    cache: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    def __new__(
+        cls, names: Iterable[str], shape: Shape, inner: Shape, slots: tuple[Slot, ...], stores: tuple[Store, ...]
+    ) -> Kernel:
+        kernel = super().__new__(cls)
+        vars(kernel).update(names=tuple(dict.fromkeys(names)), shape=shape, inner=inner, slots=slots, stores=stores)
+        return nodes.interned(tuple(vars(kernel).values()), kernel)
+
+    @cached_property
+    def cache(self) -> dict[Any, Any]:
+        """Where devices keep what they derive from this kernel."""
+        return {}
+
+    @property
+    def name(self) -> str:
+        """What a profile calls this kernel."""
+        return " ".join(self.names)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -74,9 +132,19 @@ class Routine:
         return nodes.walk(roots_of(self.stores))
 
     @cached_property
+    def loads(self) -> list[Node]:
+        """The loads from memory."""
+        return [node for node in self.nodes if node.is_load and self.slots[node.detail].memory]
+
+    @cached_property
     def written(self) -> Shape:
         """The slots that are stored to."""
         return tuple(dict.fromkeys(store.slot for store in self.stores))
+
+    @cached_property
+    def reduces(self) -> bool:
+        """Whether it holds a reduction."""
+        return any(node.op == "reduce" for node in self.nodes)
 
     @cached_property
     def outer_size(self) -> int:
@@ -88,6 +156,17 @@ class Routine:
         """How many elements each reduction takes."""
         return math.prod(self.shape[axis] for axis in self.inner)
 
+    @property
+    def size(self) -> int:
+        """How many elements it visits."""
+        return self.outer_size * self.inner_size
+
+    def bytes_of(self, number: int) -> int:
+        """About how many bytes of memory a slot touches."""
+        slot = self.slots[number]
+        elements = footprint(self.shape, slot.strides) * math.prod(size for size, _ in slot.table)
+        return min(elements, self.size) * slot.dtype.itemsize
+
     def varying(self, axes: Iterable[int]) -> set[Node]:
         """The nodes whose value changes along any of `axes`."""
         axes = tuple(axes)
@@ -97,44 +176,46 @@ class Routine:
         for node in self.nodes:
             if node.op == "reduce" and reduced:
                 continue
-            if (node.op == "load" and moving[node.detail]) or any(arg in found for arg in node.args):
+            if (node.is_load and moving[node.detail]) or any(arg in found for arg in node.args):
                 found.add(node)
         return found
 
     @cached_property
-    def collapsed(self) -> Routine:
-        """The same work on the fewest axes, slowest in memory first."""
-        stored = [self.slots[slot].strides for slot in self.written]
-        loaded = [slot.strides for slot in self.slots if slot.memory]
-        groups = collapse(self.shape, self.inner, [slot.strides for slot in self.slots], stored + loaded)
-        return Routine(
-            self.name,
-            tuple(math.prod(self.shape[axis] for axis in group) for group in groups),
-            tuple(number for number, group in enumerate(groups) if group[0] in self.inner),
-            tuple(slot._replace(strides=tuple(slot.strides[group[-1]] for group in groups)) for slot in self.slots),
-            self.stores,
-        )
+    def passes(self) -> Passes:
+        """The order of the reductions. Inner stores wait for the last loop, since an earlier one would spoil a load."""
+        depth: dict[Node, int] = {}
+        for node in self.nodes:
+            depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op == "part")
+        inner = [store for store in self.stores if any(self.slots[store.slot].strides[axis] for axis in self.inner)]
+        varying = self.varying(self.inner)
+        inner += [store for store in self.stores if store not in inner and varying.intersection(store.roots)]
+        reductions = [node for node in self.nodes if node.op == "reduce"]
+        count = max((depth[node] + 1 for node in (*reductions, *roots_of(inner))), default=0)
+        loops = [[node for node in reductions if depth[node] == stage] for stage in range(count)]
+        return Passes(loops, inner, [store for store in self.stores if store not in inner])
 
+    def reshaped(self, axes: Sequence[Axis]) -> Kernel:
+        """The same work, on the same arguments, over other axes."""
+        slots = tuple(slot._replace(strides=tuple(axis.stride(slot.strides) for axis in axes)) for slot in self.slots)
+        inner = tuple(number for number, axis in enumerate(axes) if axis.source in self.inner)
+        return replace(self, shape=tuple(axis.size for axis in axes), inner=inner, slots=slots)
 
-def collapse(shape: Shape, inner: Shape, strides: Sequence[Shape], leaders: Sequence[Shape]) -> list[list[int]]:
-    """Group the axes that every operand walks as one. The order is that in memory of the largest of `leaders`."""
-    ranked = sorted(leaders, key=lambda own: -footprint(shape, own))
-    axes = [axis for axis, size in enumerate(shape) if size != 1]
-    if ranked:
-        axes.sort(key=lambda axis: -abs(ranked[0][axis]) or -math.inf)
-    groups: list[list[int]] = []
-    for axis in axes:
-        last = groups[-1][-1] if groups else None
-        if (
-            last is not None
-            and (last in inner) == (axis in inner)
-            and all(own[last] == own[axis] * shape[axis] for own in strides)
-            and shape[axis]
-        ):
-            groups[-1].append(axis)
-        else:
-            groups.append([axis])
-    return groups
+    @cached_property
+    def collapsed(self) -> Kernel:
+        """The same work on the fewest axes, in the order in which the largest operand lies in memory."""
+        arrays = [*(self.slots[number] for number in self.written), *(slot for slot in self.slots if slot.memory)]
+        order = [axis for axis, size in enumerate(self.shape) if size != 1]
+        if arrays:
+            leader = max(arrays, key=lambda slot: footprint(self.shape, slot.strides))
+            order.sort(key=lambda axis: -abs(leader.strides[axis]) or -math.inf)
+        axes: list[Axis] = []
+        for last, axis in zip([None, *order], order):
+            size = self.shape[axis]
+            alike = last is not None and size and (last in self.inner) == (axis in self.inner)
+            if alike and all(axes[-1].stride(slot.strides) == slot.strides[axis] * size for slot in self.slots):
+                size *= axes.pop().size
+            axes.append(Axis(size, axis))
+        return self.reshaped(axes)
 
 
 def footprint(shape: Shape, strides: Shape) -> int:
@@ -142,18 +223,45 @@ def footprint(shape: Shape, strides: Shape) -> int:
     return math.prod(size for size, stride in zip(shape, strides, strict=True) if stride)
 
 
-class Kernel(NamedTuple):
-    """A routine with an argument for each slot: a view for memory, else a number."""
+class Access(NamedTuple):
+    """A slot, and where its argument starts. With no buffer, `offset` is the slot's number."""
 
-    routine: Routine
+    buffer: Buffer | None
+    offset: int
+    slot: Slot
+
+
+@dataclass(eq=False)
+class Launch:
+    """A kernel with an argument for each slot: a view for memory, of which only the start counts, else a number.
+
+    In a trace, launches with the same `batch` were made together.
+    """
+
+    kernel: Kernel
     arguments: Sequence[Any]
+    batch: int | None = None
+    pure: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
-        """What a profile calls this kernel."""
-        return self.routine.name
+        """What a profile calls this work."""
+        return self.kernel.name
+
+    @property
+    def inputs(self) -> list[View]:
+        """The views that it reads."""
+        return [self.arguments[load.detail] for load in self.kernel.loads]
 
     @property
     def outputs(self) -> list[View]:
-        """The views that this kernel writes."""
-        return [self.arguments[slot] for slot in self.routine.written]
+        """The views that it writes."""
+        return [self.arguments[slot] for slot in self.kernel.written]
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        """One for each slot."""
+        return [
+            Access(value.buffer, value.offset, slot) if slot.memory else Access(None, value, slot)
+            for slot, value in zip(self.kernel.slots, self.arguments, strict=True)
+        ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -24,25 +24,35 @@ class Node:
     - "part": result number `detail` of a reduction
     """
 
-    __slots__ = ("__weakref__", "args", "detail", "dtype", "op")
+    __slots__ = ("__weakref__", "args", "detail", "dtype", "is_load", "op")
 
     def __init__(self, op: str, args: tuple[Node, ...], dtype: DType, detail: Any) -> None:
         self.op, self.args, self.dtype, self.detail = op, args, dtype, detail
+        self.is_load = op == "load"
 
 
-_interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+Rule: TypeAlias = Callable[[Node, tuple[Node, ...]], Node | None]
+_Value = TypeVar("_Value")
+_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 _lock = threading.RLock()
+
+
+def interned(key: tuple[Any, ...], value: _Value) -> _Value:
+    """The living object that was first given with this key, or else `value`."""
+    with _lock:
+        return _interned.setdefault(key, value)
 
 
 def node(op: str, args: tuple[Node, ...], dtype: DType, detail: Any = None) -> Node:
     """The one node with these fields."""
     # A constant goes by its text, which tells 0.0 from -0.0 and makes NaN equal itself.
     key = (op, tuple(map(id, args)), dtype, repr(detail) if op == "constant" else detail)
-    with _lock:
-        found = _interned.get(key)
-        if found is None:
-            found = _interned[key] = Node(op, args, dtype, detail)
-    return found
+    return _interned.get(key) or interned(key, Node(op, args, dtype, detail))
+
+
+def load(slot: int, dtype: DType, indices: tuple[Node, ...] = ()) -> Node:
+    """An element of operand number `slot`."""
+    return node("load", indices, wide(dtype), slot)
 
 
 def constant(value: float, dtype: DType) -> Node:
@@ -83,7 +93,7 @@ def walk(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) 
     return list(done)
 
 
-def rewrite(roots: Iterable[Node], rule: Callable[[Node, tuple[Node, ...]], Node | None]) -> dict[Node, Node]:
+def rewrite(roots: Iterable[Node], rule: Rule) -> dict[Node, Node]:
     """Map each node to its replacement: `rule(node, new_arguments)`, or where that is None, the same operation."""
     replaced: dict[Node, Node] = {}
     for old in walk(roots):
@@ -99,4 +109,4 @@ def rewrite(roots: Iterable[Node], rule: Callable[[Node, tuple[Node, ...]], Node
 
 def loads(roots: Iterable[Node]) -> list[Node]:
     """The loads under `roots`."""
-    return [found for found in walk(roots) if found.op == "load"]
+    return [found for found in walk(roots) if found.is_load]

@@ -1,12 +1,11 @@
 """How a kernel's elements are cut into blocks that stay in the processor's cache. The cuts depend only on its shape."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minidl.backend.core.kernel import Routine
+from minidl.backend.core.kernel import Axis, Kernel
 from minidl.backend.core.layout import Shape
 
 BLOCK = 1 << 18  # Elements. With fewer, threads spend their time handing over the interpreter's lock.
@@ -22,30 +21,22 @@ class Block(NamedTuple):
     numbers: Shape
 
 
-def arrange(routine: Routine) -> tuple[Routine, Shape]:
-    """A collapsed routine with its axes in the order for temporaries, and a block's size along each.
+def arrange(kernel: Kernel) -> tuple[Kernel, Shape]:
+    """A collapsed kernel with its axes in the order for temporaries, and a block's size along each.
 
     NumPy pays for each run along the last axis, so short axes, such as a window's taps, go first.
     """
-    shape, sizes = routine.shape, _block_sizes(routine)
-    short = routine.inner if routine.inner_size <= _SHORT_REDUCTION else ()
+    shape, sizes = kernel.shape, _block_sizes(kernel)
+    short = kernel.inner if kernel.inner_size <= _SHORT_REDUCTION else ()
     order = sorted(range(len(shape)), key=lambda axis: shape[axis] > _SHORT_AXIS and axis not in short)
-    if order != sorted(order):
-        routine = dataclasses.replace(
-            routine,
-            shape=tuple(shape[axis] for axis in order),
-            inner=tuple(sorted(map(order.index, routine.inner))),
-            slots=tuple(slot._replace(strides=tuple(slot.strides[axis] for axis in order)) for slot in routine.slots),
-            cache={},
-        )
-    return routine, tuple(sizes[axis] for axis in order)
+    return kernel.reshaped([Axis(shape[axis], axis) for axis in order]), tuple(sizes[axis] for axis in order)
 
 
-def _block_sizes(routine: Routine) -> list[int]:
+def _block_sizes(kernel: Kernel) -> list[int]:
     """Cut the axes that are slowest in memory; but if that leaves long enough runs, none that is reduced."""
-    shape, inner = routine.shape, routine.inner
+    shape, inner = kernel.shape, kernel.inner
     run = shape[-1] if shape and len(shape) - 1 not in inner else 1
-    spared = inner if routine.inner_size * min(run, _LEAST_RUN) <= BLOCK else ()
+    spared = inner if kernel.inner_size * min(run, _LEAST_RUN) <= BLOCK else ()
     sizes = list(shape)
     for axis, size in enumerate(shape):
         if math.prod(sizes) > BLOCK and axis not in spared:

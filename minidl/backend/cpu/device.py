@@ -12,7 +12,7 @@ from minidl.backend.core import dtypes
 from minidl.backend.core.array import Array
 from minidl.backend.core.calls import Work
 from minidl.backend.core.device import Device, Plan, Replay
-from minidl.backend.core.kernel import Kernel
+from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer
 from minidl.backend.cpu.calls import run_call
 from minidl.backend.cpu.interpreter import run_kernel
@@ -98,7 +98,7 @@ class CPUDevice(Device):
 def execute(works: Sequence[Work]) -> None:
     """Do `works` now."""
     for work in works:
-        if isinstance(work, Kernel):
+        if isinstance(work, Launch):
             run_kernel(work)
         else:
             with np.errstate(all="ignore"):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.backend.core import nodes
-from minidl.backend.core.kernel import Kernel, Routine, Store, roots_of
+from minidl.backend.core.kernel import Kernel, Launch, Store, roots_of
 from minidl.backend.core.nodes import Node
 from minidl.backend.cpu import blocks, functions, threads
 from minidl.backend.cpu.blocks import Block
@@ -45,13 +45,13 @@ class _Stage(NamedTuple):
     partial: list[Node]
 
 
-def run_kernel(kernel: Kernel) -> None:
+def run_kernel(work: Launch) -> None:
     """Evaluate the kernel's graph and make its stores."""
-    cache = kernel.routine.cache
+    cache = work.kernel.cache
     if _Evaluation not in cache:
-        cache[_Evaluation] = _Evaluation(kernel.routine.collapsed)
+        cache[_Evaluation] = _Evaluation(work.kernel.collapsed)
     with np.errstate(all="ignore"):
-        cache[_Evaluation].run(kernel.arguments)
+        cache[_Evaluation].run(work.arguments)
 
 
 def _follow(steps: Iterable[_Step], values: Values) -> None:
@@ -62,17 +62,17 @@ def _follow(steps: Iterable[_Step], values: Values) -> None:
 
 
 class _Evaluation:
-    """A routine, prepared once as lists of NumPy calls."""
+    """A kernel, prepared once as lists of NumPy calls."""
 
-    def __init__(self, collapsed: Routine) -> None:
-        routine, sizes = blocks.arrange(collapsed)
-        shape = routine.shape
-        self._routine, self._sizes = routine, sizes
+    def __init__(self, collapsed: Kernel) -> None:
+        kernel, sizes = blocks.arrange(collapsed)
+        shape = kernel.shape
+        self._kernel, self._sizes = kernel, sizes
         self._cut = frozenset(axis for axis, size in enumerate(shape) if sizes[axis] < size)
-        self._split = not self._cut.isdisjoint(routine.inner)
+        self._split = not self._cut.isdisjoint(kernel.inner)
         self._blocks = list(blocks.blocks(shape, sizes)) if self._cut else []
-        self._operands = [self._operand(slot) for slot in range(len(routine.slots))]
-        stores = simplified(routine)
+        self._operands = [self._operand(slot) for slot in range(len(kernel.slots))]
+        stores = simplified(kernel)
         graph = nodes.walk(roots_of(stores))
         self._start: Values = {node: np.array(node.detail, node.dtype) for node in graph if node.op == "constant"}
         self._start[_BLOCK] = Block(tuple(slice(0, size) for size in shape), shape, ())
@@ -81,7 +81,7 @@ class _Evaluation:
 
         self._axes: dict[Any, frozenset[int]] = {  # Those along which each value varies.
             number: frozenset(axis for axis, step in enumerate(slot.strides) if step and slot.memory and not slot.table)
-            for number, slot in enumerate(routine.slots)
+            for number, slot in enumerate(kernel.slots)
         }
         self._ready: dict[Node, int] = {}  # The first stage in which each node can be computed.
         self._whole: set[Node] = set()
@@ -91,13 +91,13 @@ class _Evaluation:
 
     def _operand(self, number: int) -> Callable[[Any], Any]:
         """The function from a slot's argument to what NumPy works on."""
-        slot = self._routine.slots[number]
+        slot = self._kernel.slots[number]
         if not slot.memory:
             return slot.dtype.type
         if slot.table:
-            low, high = span(self._routine, slot)
+            low, high = span(self._kernel, slot)
             return lambda view: host(view.restride((high - low,), (1,), low))
-        sizes = tuple(size if stride else 1 for size, stride in zip(self._routine.shape, slot.strides))
+        sizes = tuple(size if stride else 1 for size, stride in zip(self._kernel.shape, slot.strides))
         if not any(slot.strides):
             return functools.partial(host, shape=(), strides=())
         return functools.partial(host, shape=sizes, strides=slot.strides)
@@ -106,7 +106,7 @@ class _Evaluation:
         axes = frozenset[int]().union(*(self._axes[argument] for argument in node.args))
         ready = max((self._ready[argument] for argument in node.args), default=0)
         if node.op == "reduce":
-            axes, ready = axes.difference(self._routine.inner), ready + self._split
+            axes, ready = axes.difference(self._kernel.inner), ready + self._split
             whole = self._split or not self._cut
         else:
             axes = self._axes[node.detail] if node.op == "load" else axes
@@ -117,9 +117,9 @@ class _Evaluation:
             self._whole.add(node)
 
     def _is_small(self, axes: frozenset[int]) -> bool:
-        if self._cut.isdisjoint(axes) or (self._split and axes.isdisjoint(self._routine.inner)):
+        if self._cut.isdisjoint(axes) or (self._split and axes.isdisjoint(self._kernel.inner)):
             return True
-        return math.prod(self._routine.shape[axis] for axis in axes) <= blocks.BLOCK
+        return math.prod(self._kernel.shape[axis] for axis in axes) <= blocks.BLOCK
 
     def _staged(self, graph: list[Node], stores: list[Store]) -> list[_Stage]:
         merged = [node for node in graph if node.op == "reduce" and self._split]
@@ -147,7 +147,7 @@ class _Evaluation:
         graph = nodes.walk(roots, enter=lambda node: node not in self._whole)
         steps = self._steps([node for node in graph if node not in self._whole], self._whole.union(roots))
         for node in partial:
-            function = functools.partial(_leave_partial, node, self._routine.inner, self._axes[node])
+            function = functools.partial(_leave_partial, node, self._kernel.inner, self._axes[node])
             steps.append(_Step(None, function, (node.args[0], _BLOCK, node)))
         return steps + [_storing(store) for store in stores]
 
@@ -167,7 +167,7 @@ class _Evaluation:
         return old.op != "load" and old.dtype == new.dtype and self._axes[old] == self._axes[new] != frozenset()
 
     def _step(self, node: Node) -> _Step:
-        dtype, inner = node.dtype, self._routine.inner
+        dtype, inner = node.dtype, self._kernel.inner
         if node.op == "load":
             convert = np.array if node in self._copied else np.asarray
             return _Step(node, functools.partial(convert, dtype=dtype, order="C"), (node.detail,))
@@ -195,9 +195,9 @@ class _Evaluation:
 
     def _partials(self, node: Node) -> Any:
         """Room for a reduction's result in each block."""
-        shape = [size if axis in self._axes[node] else 1 for axis, size in enumerate(self._routine.shape)]
-        for axis in self._routine.inner:
-            shape[axis] = math.ceil(self._routine.shape[axis] / self._sizes[axis])
+        shape = [size if axis in self._axes[node] else 1 for axis, size in enumerate(self._kernel.shape)]
+        for axis in self._kernel.inner:
+            shape[axis] = math.ceil(self._kernel.shape[axis] / self._sizes[axis])
         return np.empty(shape, np.float64 if node.detail == "sum" and node.dtype.kind == "f" else node.dtype)
 
     def _run_block(self, stage: _Stage, whole: Values, block: Block) -> None:

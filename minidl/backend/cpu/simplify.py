@@ -16,35 +16,34 @@ import numpy as np
 
 from minidl.backend.core import layout, nodes
 from minidl.backend.core.dtypes import DType, bool_, float64, int64
-from minidl.backend.core.kernel import Routine, Slot, Store, roots_of
+from minidl.backend.core.kernel import Kernel, Slot, Store, rewritten
 from minidl.backend.core.nodes import Node, cast, constant, node
 
 
-def simplified(routine: Routine) -> list[Store]:
-    """The routine's stores. One that had indices has one, as "take" does, and a condition that keeps it in range."""
+def simplified(kernel: Kernel) -> list[Store]:
+    """The kernel's stores. One that had indices has one, as "take" does, and a condition that keeps it in range."""
 
     def rule(old: Node, args: tuple[Node, ...]) -> Node | None:
         if old.op == "load":
-            return _load(routine, old, args)
+            return _load(kernel, old, args)
         if old.op == "part":
-            return _part(args[0], old.detail, routine.inner_size)
+            return _part(args[0], old.detail, kernel.inner_size)
         if old.op == "relu":
             return _apply("maximum", args[0], 0)
         return args[0] if old.op == "detached" or (old.op == "floor" and old.dtype.kind != "f") else None
 
-    replaced = nodes.rewrite(roots_of(routine.stores), rule)
-    stores = [store.rewritten(replaced, store.slot) for store in routine.stores]
+    stores = list(rewritten(kernel.stores, rule))
     for number, store in enumerate(stores):
         if store.indices:
-            place, inside = _locate(routine, routine.slots[store.slot], store.indices)
+            place, inside = _locate(kernel, kernel.slots[store.slot], store.indices)
             stores[number] = store._replace(indices=(place,), condition=nodes.both(store.condition, inside))
     return stores
 
 
-def span(routine: Routine, slot: Slot) -> tuple[int, int]:
+def span(kernel: Kernel, slot: Slot) -> tuple[int, int]:
     """The range of elements that a slot can reach through its table, relative to its first."""
     sizes, strides = zip(*slot.table)
-    return layout.extent(routine.shape + sizes, slot.strides + strides)
+    return layout.extent(kernel.shape + sizes, slot.strides + strides)
 
 
 def _apply(name: str, first: Node, second: Node | float, dtype: DType | None = None) -> Node:
@@ -70,28 +69,28 @@ def _indexed(slot: Slot, indices: Sequence[Node]) -> list[tuple[Node, int]]:
     return [(index, stride) for index, (_, stride) in zip(indices, slot.table)]
 
 
-def _locate(routine: Routine, slot: Slot, indices: Sequence[Node]) -> tuple[Node, Node]:
+def _locate(kernel: Kernel, slot: Slot, indices: Sequence[Node]) -> tuple[Node, Node]:
     """A table element's number within the slot's span, and whether the indices are in range."""
     tests = []
     for index, (size, _) in zip(indices, slot.table):
         index = index if size < 2**31 else cast(index, int64)
         tests += [node("less_equal", (constant(0, index.dtype), index), bool_), _apply("less", index, size, bool_)]
-    within = _offset(constant(-span(routine, slot)[0], int64), _indexed(slot, indices))
+    within = _offset(constant(-span(kernel, slot)[0], int64), _indexed(slot, indices))
     place = _apply("add", within, _offset(constant(0, int64), _coordinates(slot, int64)))
     return place, functools.reduce(nodes.both, tests)
 
 
-def _load(routine: Routine, load: Node, indices: Sequence[Node]) -> Node | None:
-    slot = routine.slots[load.detail]
+def _load(kernel: Kernel, load: Node, indices: Sequence[Node]) -> Node | None:
+    slot = kernel.slots[load.detail]
     if not slot.memory:
         number = node("load", (), load.dtype, load.detail)
         return _offset(number, _coordinates(slot, load.dtype) + _indexed(slot, indices))
     if not indices:
         return None
     zero = constant(0, load.dtype)
-    if span(routine, slot) == (0, 0):
+    if span(kernel, slot) == (0, 0):
         return zero
-    place, inside = _locate(routine, slot, indices)
+    place, inside = _locate(kernel, slot, indices)
     return node("where", (inside, node("take", (place,), load.dtype, load.detail), zero), load.dtype)
 
 

@@ -12,7 +12,7 @@ from cuda.bindings import driver
 from minidl.backend.codegen import generate
 from minidl.backend.core.calls import Call, Work
 from minidl.backend.core.device import Device, Plan, Replay
-from minidl.backend.core.kernel import Kernel
+from minidl.backend.core.kernel import Launch
 from minidl.backend.core.lowering import lower
 from minidl.backend.core.view import Buffer, View
 from minidl.backend.cuda import operations, plans
@@ -58,16 +58,16 @@ class CudaDevice(Device):
         return data
 
     def run(self, works: Sequence[Work]) -> None:
-        if not isinstance(works[0], Kernel):
+        if not isinstance(works[0], Launch):
             self._run_call(works[0])
             return
         kernels: Any = works
-        key: list[Any] = [self]  # All that decides the programs: the routines, and the places of unaligned arrays.
+        key: list[Any] = [self]  # All that decides the programs: the kernels, and the places of unaligned arrays.
         given = []
-        for routine, arguments in kernels:
-            key.append(routine)
+        for work in kernels:
+            key.append(work.kernel)
             words: list[Any] = []
-            for word in arguments:
+            for word in work.arguments:
                 if isinstance(word, View):
                     if word.buffer.memory is None:  # A null address would end all use of the GPU in this process.
                         word.buffer.require_memory()
@@ -76,7 +76,7 @@ class CudaDevice(Device):
                         key.append(len(words))
                 words.append(word)
             given.append(words)
-        cache, context = kernels[0].routine.cache, self.context
+        cache, context = kernels[0].kernel.cache, self.context
         with context:
             ready = cache.get(frozen := tuple(key))
             if ready is None:

@@ -4,7 +4,7 @@ from minidl.compiler.passes.dead import remove_dead_work
 from minidl.compiler.passes.epilogues import fuse_epilogues
 from minidl.compiler.passes.hoist import hoist_collectives
 from minidl.compiler.passes.inline import inline_maps
-from minidl.compiler.passes.merge import merge_loops
+from minidl.compiler.passes.merge import merge_kernels
 from minidl.compiler.passes.pad import pad_rows
 from minidl.compiler.passes.rename import rename_overwrites
 from minidl.compiler.passes.rounding import round_compared_products
@@ -24,7 +24,7 @@ PASSES = (
     remove_dead_work,
     inline_maps,  # Again, since a fused reader may by now load all that a stored map is made from.
     remove_dead_work,
-    merge_loops,
+    merge_kernels,
     remove_dead_work,
     hoist_collectives,
 )

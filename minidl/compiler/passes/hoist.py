@@ -1,7 +1,7 @@
 """Moves collectives up to where their inputs are ready, so that gradients travel while the backward pass goes on."""
 
 from minidl.backend.core.calls import Collective
-from minidl.compiler.loops import Loop
+from minidl.backend.core.kernel import Launch
 from minidl.compiler.ordering import dependencies
 from minidl.compiler.trace import Trace, reads, writes
 
@@ -14,7 +14,7 @@ def hoist_collectives(trace: Trace) -> None:
         return
     times: list[int] = []
     for place, (item, earlier) in enumerate(zip(items, dependencies([[item] for item in items]), strict=True)):
-        feeds = isinstance(item, Loop) and (item.size == 1 or not wanted.isdisjoint(writes(item)))
+        feeds = isinstance(item, Launch) and (item.kernel.size == 1 or not wanted.isdisjoint(writes(item)))
         times.append(
             max((times[one] for one in earlier), default=0) if feeds or isinstance(item, Collective) else place
         )

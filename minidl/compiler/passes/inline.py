@@ -1,15 +1,14 @@
 """Substitutes a map into the kernels that read its result, where recomputing it costs less than storing it."""
 
 import bisect
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from minidl.backend.core import dtypes, nodes
-from minidl.backend.core.kernel import footprint
+from minidl.backend.core.kernel import Access, Kernel, Launch, Slot, footprint, rewritten
 from minidl.backend.core.nodes import Node
 from minidl.backend.core.primitives import cost_of
-from minidl.compiler.loops import Access, Loop, split_axes, stored_value
+from minidl.compiler.rewriting import is_sound, rebuilt, reshaped, split_axes, stored_value
 from minidl.compiler.trace import Trace, Uses, reads, sole_store, writes
 
 _CHEAP = 32  # Instructions an element that hide behind its memory traffic.
@@ -20,17 +19,16 @@ def inline_maps(trace: Trace) -> None:
     """Going forwards, so that a chain of maps collapses into its last reader. `dead` removes what is left unread."""
     uses, items = Uses(trace.items), trace.items
     for place, producer in enumerate(items):
-        store = sole_store(producer)
-        if store is None or not isinstance(producer, Loop) or producer.reduces:
+        if not isinstance(producer, Launch) or producer.kernel.reduces or not sole_store(producer):
             continue
-        buffer = store.slot.buffer
+        (buffer,) = writes(producer)
         if buffer.memory is not None or len(uses.writers[buffer]) > 1 or buffer in reads(producer):
             continue
         readers = {later: items[later] for later in uses.readers[buffer] if later > place}
         possible = {
             later: reader
             for later, reader in readers.items()
-            if isinstance(reader, Loop) and uses.unchanged(reads(producer), place, later)
+            if isinstance(reader, Launch) and uses.unchanged(reads(producer), place, later)
         }
         fused = {}
         if trace.is_temporary(buffer) and len(possible) == len(readers) and _pays(producer, [*possible.values()], True):
@@ -39,35 +37,36 @@ def inline_maps(trace: Trace) -> None:
             fused = {
                 later: _substituted(producer, one) for later, one in possible.items() if _pays(producer, [one], False)
             }
-        for later, loop in fused.items():
-            if loop is not None:
-                for source in set(reads(loop)) - set(reads(items[later])):
+        for later, work in fused.items():
+            if work is not None:
+                for source in set(reads(work)) - set(reads(items[later])):
                     bisect.insort(uses.readers[source], later)
-                items[later] = loop
+                items[later] = work
 
 
-def _pays(producer: Loop, readers: Sequence[Loop], spares_the_store: bool) -> bool:
+def _pays(producer: Launch, readers: Sequence[Launch], spares_the_store: bool) -> bool:
     """Weigh the bytes and instructions of recomputing in `readers` against those of loading."""
-    buffer, size = producer.stores[0].slot.buffer, producer.size
-    cost = cost_of(producer.nodes)
+    (buffer,), size, cost = writes(producer), producer.kernel.size, cost_of(producer.kernel.nodes)
     saved, added, evaluations, broadcast = (buffer.nbytes + _traffic(producer, ())) * spares_the_store, 0.0, 0, False
     for reader in readers:
-        for access in (load.detail for load in reader.loads if load.detail.buffer is buffer):
-            along_rows = access.table or any(access.strides[axis] for axis in reader.inner)
-            count = reader.size // (1 if along_rows else max(math.prod(reader.shape[a] for a in reader.inner), 1))
+        kernel = reader.kernel
+        for number in (load.detail for load in kernel.loads if reader.accesses[load.detail].buffer is buffer):
+            slot = kernel.slots[number]
+            count = kernel.size if slot.table or any(slot.strides[axis] for axis in kernel.inner) else kernel.outer_size
             evaluations += count
-            broadcast |= count > 4 * footprint(reader.shape, access.strides) and not access.table
-            saved += reader.bytes_of(access)
-            added += _traffic(producer, reads(reader)) * reader.bytes_of(access) / buffer.nbytes
+            broadcast |= count > 4 * footprint(kernel.shape, slot.strides) and not slot.table
+            saved += kernel.bytes_of(number)
+            added += _traffic(producer, reads(reader)) * kernel.bytes_of(number) / buffer.nbytes
     if not spares_the_store:
         return cost == 0 or (added < saved / 2 and cost <= _CHEAP and not broadcast and buffer.nbytes > 2**18)
-    if evaluations <= size or cost * evaluations <= _LAUNCH and len(producer.nodes) * len(readers) <= 128:
+    if evaluations <= size or cost * evaluations <= _LAUNCH and len(producer.kernel.nodes) * len(readers) <= 128:
         return True
     return cost <= (_CHEAP if size == 1 or not broadcast else 2) and (added <= saved or size == 1)
 
 
-def _traffic(producer: Loop, loaded_anyway: Sequence[object]) -> int:
-    return sum(producer.bytes_of(load.detail) for load in producer.loads if load.detail.buffer not in loaded_anyway)
+def _traffic(producer: Launch, loaded_anyway: Sequence[object]) -> int:
+    kernel, accesses = producer.kernel, producer.accesses
+    return sum(kernel.bytes_of(one.detail) for one in kernel.loads if accesses[one.detail].buffer not in loaded_anyway)
 
 
 class _Position(NamedTuple):
@@ -77,14 +76,14 @@ class _Position(NamedTuple):
     moves: list[tuple[int, int]]
 
 
-def _locate(producer: Loop, sizes: Sequence[int], strides: Sequence[int], offset: int) -> _Position | None:
+def _locate(producer: Kernel, axes: Sequence[tuple[int, int]], offset: int) -> _Position | None:
     """None unless every coordinate stays within its axis, which makes this the only way to reach those addresses."""
-    radix = producer.stores[0].slot.strides
+    radix = producer.slots[producer.written[0]].strides
     if not radix:
-        return _Position([], [(0, 0)] * len(sizes))
+        return _Position([], [(0, 0)] * len(axes))
     start = [offset // step % size for size, step in zip(producer.shape, radix, strict=True)]
     lowest, highest, moves = list(start), list(start), []
-    for size, stride in zip(sizes, strides, strict=True):
+    for size, stride in axes:
         if not stride or size == 1:
             moves.append((0, 0))
             continue
@@ -98,48 +97,50 @@ def _locate(producer: Loop, sizes: Sequence[int], strides: Sequence[int], offset
     return _Position(start, moves) if inside else None
 
 
-def _substituted(producer: Loop, reader: Loop) -> Loop | None:
+def _substituted(producer: Launch, reader: Launch) -> Launch | None:
     """`reader` computing for itself what it loaded from `producer`; None if it cannot."""
-    (store,) = producer.stores
-    buffer = store.slot.buffer
-    for number in range(sum(load.detail.buffer is buffer for load in reader.loads)):
-        access = [load.detail for load in reader.loads if load.detail.buffer is buffer][number]
-        axes = split_axes(reader.shape, access.strides, store.slot.strides)
-        reader = reader.reshaped(axes) if len(axes) > len(reader.shape) else reader
+    buffer, _, target = producer.accesses[producer.kernel.written[0]]
+    numbers = [number for number, access in enumerate(reader.accesses) if access.buffer is buffer]
+    for number in numbers:
+        reader = reshaped(reader, split_axes(reader.kernel.shape, reader.kernel.slots[number].strides, target.strides))
     positions = {}
-    for access in (load.detail for load in reader.loads if load.detail.buffer is buffer):
-        sizes, strides = zip(*zip(reader.shape, access.strides, strict=True), *access.table, (1, 0), strict=True)
-        position = _locate(producer, sizes[:-1], strides[:-1], access.offset)
-        if position is None or access.dtype != store.slot.dtype:
+    for number in numbers:
+        _, offset, slot = reader.accesses[number]
+        position = _locate(producer.kernel, [*zip(reader.kernel.shape, slot.strides, strict=True), *slot.table], offset)
+        if position is None or slot.dtype != target.dtype:
             return None
-        positions[access] = position
+        positions[number] = position
+    accesses = list(reader.accesses)
 
     def substitute(old: Node, indices: tuple[Node, ...]) -> Node | None:
-        if old.op != "load" or old.detail not in positions:
+        if not old.is_load or old.detail not in positions:
             return None
-        return _value_at(stored_value(store), positions[old.detail], old.detail, indices)
+        return _value_at(producer, positions[old.detail], reader.kernel.slots[old.detail], indices, accesses)
 
-    fused = reader.rewritten(substitute, names=(*producer.names, *reader.names)).tidied()
-    clash = any(fused.races(source, reader) for source in reads(producer) if source in writes(reader))
-    return fused if fused.is_small_enough and not clash else None
+    stores = rewritten(reader.kernel.stores, substitute)
+    fused = rebuilt(reader, stores, accesses, names=producer.kernel.names + reader.kernel.names)
+    return fused if is_sound(fused, reader, reads(producer)) else None
 
 
-def _value_at(value: Node, position: _Position, load: Access, indices: tuple[Node, ...]) -> Node:
-    """A producer's `value` at the element that `load` reads."""
+def _value_at(
+    producer: Launch, position: _Position, load: Slot, indices: tuple[Node, ...], accesses: list[Access]
+) -> Node:
+    """A producer's value at the element that `load` reads. What that loads is added to `accesses`."""
 
     def follow(old: Node, own_indices: tuple[Node, ...]) -> Node | None:
-        if old.op != "load":
+        if not old.is_load:
             return None
-        access = old.detail
-        strides = [access.strides[axis] * step if step else 0 for axis, step in position.moves]
-        offset = access.offset + sum(at * stride for at, stride in zip(position.start, access.strides, strict=True))
+        buffer, offset, slot = producer.accesses[old.detail]
+        strides = [slot.strides[axis] * step if step else 0 for axis, step in position.moves]
+        offset += sum(at * stride for at, stride in zip(position.start, slot.strides, strict=True))
         indexed = zip(indices, load.table, strides[len(load.strides) :], strict=True)
         moving = [(index, (size, stride)) for index, (size, _), stride in indexed if stride]
-        table = (*(axis for _, axis in moving), *access.table)
-        moved = Access(access.buffer, access.dtype, offset, tuple(strides[: len(load.strides)]), table)
-        return nodes.node("load", (*(index for index, _ in moving), *own_indices), old.dtype, moved)
+        table = (*(axis for _, axis in moving), *slot.table)
+        accesses.append(Access(buffer, offset, slot._replace(strides=tuple(strides[: len(load.strides)]), table=table)))
+        return nodes.load(len(accesses) - 1, old.dtype, (*(index for index, _ in moving), *own_indices))
 
-    value, inside = nodes.rewrite([value], follow)[value], None
+    value, inside = stored_value(producer.kernel, producer.kernel.stores[0]), None
+    value = nodes.rewrite([value], follow)[value]
     for index, (size, _) in zip(indices, load.table, strict=True):
         wide = nodes.cast(index, dtypes.promote(index.dtype, dtypes.index_dtype(size)))
         inside = nodes.both(inside, nodes.node("less_equal", (nodes.constant(0, wide.dtype), wide), dtypes.bool_))

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from minidl.backend.core import nodes
+from minidl.backend.core.calls import Work
+from minidl.backend.core.kernel import Access, Launch
 from minidl.backend.core.view import Buffer
-from minidl.compiler.loops import Loop
-from minidl.compiler.trace import Item, Trace, reads, writes
+from minidl.compiler.trace import Trace, overwrites, reads, writes
 
 _ALIGNMENT = 256
 _SLACK_STEPS, _SLACK_BYTES = 8, 2**24
@@ -29,12 +30,12 @@ class _Tenant(NamedTuple):
     users: list[int]
 
 
-def plan_memory(trace: Trace, steps: Sequence[Sequence[Item]], scratch: Sequence[Buffer]) -> Arena:
+def plan_memory(trace: Trace, steps: Sequence[Sequence[Work]], scratch: Sequence[Buffer]) -> Arena:
     """Plan every buffer that has no memory and is not indirect."""
     users: dict[Buffer, list[int]] = {}
     for place, step in enumerate(steps):
         for buffer in dict.fromkeys([*(b for item in step for b in (*reads(item), *writes(item))), scratch[place]]):
-            if buffer.memory is None and buffer not in trace.indirect:
+            if trace.is_planned(buffer):
                 users.setdefault(buffer, []).append(place)
     for buffer in trace.kept:
         users.setdefault(buffer, []).append(len(steps))
@@ -58,7 +59,7 @@ def plan_memory(trace: Trace, steps: Sequence[Sequence[Item]], scratch: Sequence
     return Arena(int((starts + sizes).max(initial=0)), placed, after[:-1])
 
 
-def _tenants(steps: Sequence[Sequence[Item]], users: dict[Buffer, list[int]]) -> list[_Tenant]:
+def _tenants(steps: Sequence[Sequence[Work]], users: dict[Buffer, list[int]]) -> list[_Tenant]:
     homes: dict[Buffer, _Tenant] = {}
     tenants = []
     for buffer, places in users.items():
@@ -77,26 +78,18 @@ def _tenants(steps: Sequence[Sequence[Item]], users: dict[Buffer, list[int]]) ->
     return tenants
 
 
-def _overwritable(item: Item, buffer: Buffer) -> list[Buffer]:
+def _overwritable(item: Work, buffer: Buffer) -> list[Buffer]:
     """The inputs that a map may overwrite with `buffer`: each element is computed from the one in its own place."""
-    if not isinstance(item, Loop) or item.inner:
+    if not isinstance(item, Launch) or item.kernel.inner or buffer not in overwrites(item):
         return []
-    stores = [store for store in item.stores if store.slot.buffer is buffer]
-    if len(stores) != 1 or not item.overwrites(stores[0]):
-        return []
-    target = stores[0].slot
-    candidates = [load.detail.buffer for load in nodes.loads([stores[0].value]) if load.detail.buffer is not None]
-    return [
-        source
-        for source in candidates
-        if source.nbytes == buffer.nbytes
-        and source not in writes(item)
-        and all(
-            access[2:] == target[2:] and access.dtype.itemsize == target.dtype.itemsize
-            for access in item.accesses
-            if access.buffer is source
-        )
-    ]
+    store, *others = (store for store in item.kernel.stores if item.accesses[store.slot].buffer is buffer)
+
+    def walk(access: Access) -> tuple[object, ...]:
+        return access.offset, access.slot.strides, access.slot.table, access.slot.dtype.itemsize
+
+    loaded = (item.accesses[load.detail].buffer for load in nodes.loads([store.value]) if not others)
+    barred = {*writes(item), *(one.buffer for one in item.accesses if walk(one) != walk(item.accesses[store.slot]))}
+    return [source for source in loaded if source and source.nbytes == buffer.nbytes and source not in barred]
 
 
 def _pack(sizes: np.ndarray, births: np.ndarray, deaths: np.ndarray) -> np.ndarray:

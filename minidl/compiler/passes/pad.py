@@ -4,11 +4,12 @@ import math
 from dataclasses import replace
 
 from minidl.backend.core import dtypes
-from minidl.backend.core.calls import Matmul
+from minidl.backend.core.calls import Matmul, Work
 from minidl.backend.core.compute import describe, identity
+from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer, View
-from minidl.compiler.loops import Loop, loop_of
-from minidl.compiler.trace import Item, Trace, Uses
+from minidl.compiler.rewriting import rebuilt
+from minidl.compiler.trace import Trace, Uses
 
 _UNIT = 8  # Elements.
 _WORTH_A_COPY = 128  # The products that each element must enter, if its copy is a kernel of its own.
@@ -19,10 +20,10 @@ def pad_rows(trace: Trace) -> None:
     """An awkward operand passes through a padded temporary. Later passes fuse the copy with a kernel beside it."""
     uses = Uses(trace.items)
     copies: dict[tuple[object, ...], View] = {}
-    items: list[Item] = []
+    items: list[Work] = []
 
     def pays(view: View, work: int, neighbours: list[int]) -> bool:
-        fuses = trace.is_temporary(view.buffer) and all(isinstance(trace.items[one], Loop) for one in neighbours)
+        fuses = trace.is_temporary(view.buffer) and all(isinstance(trace.items[one], Launch) for one in neighbours)
         return fuses or work >= max(_WORTH_A_LAUNCH, _WORTH_A_COPY * math.prod(view.shape))
 
     for place, item in enumerate(trace.items):
@@ -60,5 +61,6 @@ def _padded(view: View) -> View | None:
     return View(buffer, view.dtype, view.shape, (matrix if count > 1 else 0, *((row, 1) if fast else (1, row))))
 
 
-def _copy(source: View, target: View) -> Loop:
-    return replace(loop_of(describe(identity, (source,), out=[target])[1]), names=("pad",))
+def _copy(source: View, target: View) -> Launch:
+    work = describe(identity, (source,), out=[target])[1]
+    return rebuilt(work, work.kernel.stores, names=["pad"])

@@ -11,6 +11,6 @@ def rename_overwrites(trace: Trace) -> None:
     for place, item in reversed(list(enumerate(trace.items))):
         written = {buffer: earlier[buffer] for buffer in writes(item) if buffer in earlier}
         for buffer in overwrites(item):
-            if buffer.memory is None and buffer not in trace.indirect and first_writer[buffer] < place:
+            if trace.is_planned(buffer) and first_writer[buffer] < place:
                 earlier[buffer] = Buffer(buffer.device, buffer.nbytes), 0
         trace.items[place] = relocated(item, earlier, written)

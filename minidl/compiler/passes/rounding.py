@@ -5,9 +5,10 @@ maximum, and lose its gradient.
 """
 
 from minidl.backend.core import dtypes, nodes
+from minidl.backend.core.kernel import Launch, rewritten
 from minidl.backend.core.nodes import Node
 from minidl.backend.core.view import Buffer
-from minidl.compiler.loops import Loop
+from minidl.compiler.rewriting import rebuilt
 from minidl.compiler.trace import Trace
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal")
@@ -15,13 +16,13 @@ _COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 
 def round_compared_products(trace: Trace) -> None:
     """Going backwards, as far as a call or a reduction, which no later pass repeats."""
-    compared: set[Buffer] = set()
+    compared: set[Buffer | None] = set()
     for place, item in reversed(list(enumerate(trace.items))):
-        if isinstance(item, Loop):
-            roots = [arg for node in item.nodes if _compares(node) for arg in node.args]
-            roots += [store.value for store in item.stores if store.slot.buffer in compared]
+        if isinstance(item, Launch):
+            roots = [arg for node in item.kernel.nodes if _compares(node) for arg in node.args]
+            roots += [store.value for store in item.kernel.stores if item.arguments[store.slot].buffer in compared]
             behind = nodes.walk(roots, enter=lambda node: node.op != "reduce")
-            compared.update(node.detail.buffer for node in behind if node.op == "load")
+            compared.update(item.accesses[node.detail].buffer for node in behind if node.is_load)
             if products := {node for node in behind if node.op == "multiply" and dtypes.is_float(node.dtype)}:
                 trace.items[place] = _rounded(item, products)
 
@@ -32,7 +33,8 @@ def _compares(node: Node) -> bool:
     return chooses and all(dtypes.is_float(arg.dtype) and arg.op != "constant" for arg in node.args)
 
 
-def _rounded(loop: Loop, products: set[Node]) -> Loop:
-    return loop.rewritten(
-        lambda old, args: nodes.node("rounded_multiply", args, old.dtype) if old in products else None
-    )
+def _rounded(work: Launch, products: set[Node]) -> Launch:
+    def rule(old: Node, args: tuple[Node, ...]) -> Node | None:
+        return nodes.node("rounded_multiply", args, old.dtype) if old in products else None
+
+    return rebuilt(work, rewritten(work.kernel.stores, rule))

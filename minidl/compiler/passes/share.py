@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from minidl.backend.core.calls import Work
+from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer
-from minidl.compiler.loops import Loop
-from minidl.compiler.trace import Item, Trace, Uses, overwrites, reads, relocated, same_place, sole_store, writes
+from minidl.compiler.trace import Trace, Uses, overwrites, reads, relocated, sole_store, writes
 
 
 def share_equal_work(trace: Trace) -> None:
@@ -17,7 +18,7 @@ def share_equal_work(trace: Trace) -> None:
         item = relocated(item, moves, {})
         results = writes(item)
         settled = overwrites(item) == results and all(len(uses.writers[buffer]) == 1 for buffer in results)
-        if settled and (isinstance(item, Loop) or item.pure):
+        if settled and item.pure:
             originals = done.setdefault(
                 (_work(item), *(uses.version(buffer, place) for buffer in reads(item))), results
             )
@@ -33,21 +34,24 @@ def share_equal_work(trace: Trace) -> None:
     trace.items = remaining
 
 
-def _work(item: Item) -> tuple[Any, ...]:
+def _work(item: Work) -> tuple[Any, ...]:
     """All about an item but the buffers that it writes."""
-    if isinstance(item, Loop):
-        return item.shape, item.inner, *((store.value, store.slot[1:]) for store in item.stores)
+    if isinstance(item, Launch):
+        sources = (item.accesses[node.detail] for node in item.kernel.nodes if node.is_load)
+        return item.kernel.shape, item.kernel.inner, item.kernel.stores, *sources, *(one.slot for one in item.accesses)
     layouts = ((view.dtype, view.offset, view.shape, view.element_strides) for view in (*item.inputs, *item.outputs))
     return item.settings, *(view.buffer for view in item.inputs), *layouts
 
 
-def _copied(item: Item) -> list[tuple[Buffer, int]]:
+def _copied(item: Work) -> list[tuple[Buffer, int]]:
     """The place that a plain copy reads, if it is as well aligned as a buffer of its own."""
     store = sole_store(item)
-    if store is None or store.value.op != "load":
+    if store is None or not isinstance(item, Launch) or not store.value.is_load:
         return []
-    source = store.value.detail
-    start = source.offset * source.dtype.itemsize
-    if source.buffer is None or not same_place(source, store.slot) or (source.buffer.address + start) % 16:
-        return []
-    return [(source.buffer, start)]
+    buffer, offset, slot = item.accesses[store.value.detail]
+    start = offset * slot.dtype.itemsize
+    return (
+        [(buffer, start)]
+        if buffer and slot == item.kernel.slots[store.slot] and not (buffer.address + start) % 16
+        else []
+    )

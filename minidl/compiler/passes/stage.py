@@ -2,17 +2,18 @@
 
 from dataclasses import replace
 
-from minidl.backend.core.calls import Call
+from minidl.backend.core.calls import Call, Work
 from minidl.backend.core.compute import describe, identity
+from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer, View
-from minidl.compiler.loops import Loop, loop_of
-from minidl.compiler.trace import Item, Trace, writes
+from minidl.compiler.rewriting import specialised
+from minidl.compiler.trace import Trace, writes
 
 
 def stage_indirect_operands(trace: Trace) -> None:
     """Copy such an operand in before a call, once while it does not change, and out after it."""
     staged: dict[Buffer, dict[tuple[int, int], Buffer]] = {buffer: {} for buffer in trace.indirect}
-    items: list[Item] = []
+    items: list[Work] = []
 
     def stand_in(view: View, read: bool) -> View:
         if view.buffer not in staged:
@@ -38,10 +39,10 @@ def stage_indirect_operands(trace: Trace) -> None:
     trace.items = items
 
 
-def _copy(view: View, temporary: Buffer, inwards: bool) -> Loop:
+def _copy(view: View, temporary: Buffer, inwards: bool) -> Launch:
     """A copy between the bytes that `view` spans and `temporary`."""
     size = view.dtype.itemsize
     own = View(temporary, view.dtype, (temporary.nbytes // size,), (1,))
     spanned = own.moved(view.buffer, view.span()[0] // size)
     source, target = (spanned, own) if inwards else (own, spanned)
-    return loop_of(describe(identity, (source,), out=[target])[1])
+    return specialised(describe(identity, (source,), out=[target])[1])

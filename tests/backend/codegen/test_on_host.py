@@ -9,7 +9,7 @@ from backend.codegen.host import PROCESSORS, Host, one_source, programs_for
 from backend.codegen.trials import capture
 
 from minidl.backend.codegen.program import _alignment
-from minidl.backend.codegen.schedule import choose, passes_of
+from minidl.backend.codegen.schedule import choose
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no g++")
 
@@ -44,21 +44,21 @@ def test_the_host_notices_a_stray_access_and_a_missing_barrier(right, wrong, tmp
 
 def test_the_cases_reach_every_kind_of_schedule():
     reached, widths = set(), set()
-    for kernel in (kernel for case in CASES for trial in trials_of(case) for kernel in trial.kernels):
-        routine = kernel.routine.collapsed
-        schedule, passes = choose(routine, _alignment(kernel), PROCESSORS), passes_of(routine)
-        kind = "map" if not routine.inner else "window" if schedule.inner_lanes == 1 else "column"
+    for work in (work for case in CASES for trial in trials_of(case) for work in trial.kernels):
+        kernel = work.kernel.collapsed
+        schedule, passes = choose(kernel, _alignment(work), PROCESSORS), kernel.passes
+        kind = "map" if not kernel.inner else "window" if schedule.inner_lanes == 1 else "column"
         kind = "row" if schedule.rows else kind
         features = {
             "scalar": schedule.width == 1,
             "vector": schedule.width > 1,
-            "tail": routine.shape and routine.shape[-1] % schedule.width,
+            "tail": kernel.shape and kernel.shape[-1] % schedule.width,
             "repeats": schedule.repeats > 1,
             "split": schedule.parts > 1,
             "passes": passes.stages > 1,
             "split passes": schedule.parts > 1 and passes.stages > 1,
             "inner stores": passes.inner_stores,
-            "two inner axes": len(routine.inner) > 1,
+            "two inner axes": len(kernel.inner) > 1,
             "one thread": schedule.inner_lanes == 1,
             "part of a warp": 1 < schedule.inner_lanes < 32,
             "1024 threads": schedule.threads == 1024,

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 
 from minidl.backend.core import dtypes
-from minidl.backend.core.kernel import Kernel
+from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer, LateBuffer, View
 from minidl.backend.cpu.device import execute
 from minidl.backend.devices import cpu
@@ -32,8 +32,11 @@ class Trial(NamedTuple):
 
     def moved(self, buffers):
         return [
-            Kernel(routine, [one.moved(buffers[one.buffer]) if isinstance(one, View) else one for one in arguments])
-            for routine, arguments in self.kernels
+            Launch(
+                work.kernel,
+                [one.moved(buffers[one.buffer]) if isinstance(one, View) else one for one in work.arguments],
+            )
+            for work in self.kernels
         ]
 
     def check(self, found):
@@ -48,7 +51,7 @@ class Trial(NamedTuple):
             with np.errstate(invalid="ignore"):
                 actual, wanted = (one.view(dtype).astype(np.float64) for one in (data, self.after[buffer]))
             # The rounding error of a sum of values near 1 grows with the root of their number.
-            terms = max(kernel.routine.inner_size for kernel in self.kernels)
+            terms = max(work.kernel.inner_size for work in self.kernels)
             slack = TOLERANCES[dtypes.wide(dtype).name] * max(terms**0.5 / 10, 1)
             np.testing.assert_allclose(actual, wanted, TOLERANCES[dtype.name], slack, err_msg=self.name)
 
@@ -58,14 +61,14 @@ def capture(case, *arguments):
     trials = []
 
     def run(works):
-        if not isinstance(works[0], Kernel):
+        if not isinstance(works[0], Launch):
             return execute(works)
         buffers = dict.fromkeys(one.buffer for work in works for one in work.arguments if isinstance(one, View))
         before = {buffer: buffer.memory.copy() for buffer in buffers}
         execute(works)
-        routine = works[0].routine
-        types = " ".join(slot.dtype.name for slot in routine.slots)
-        name = f"{case.__name__} {len(trials)}: {routine.name} of {types} {routine.shape} over {routine.inner}"
+        kernel = works[0].kernel
+        types = " ".join(slot.dtype.name for slot in kernel.slots)
+        name = f"{case.__name__} {len(trials)}: {kernel.name} of {types} {kernel.shape} over {kernel.inner}"
         written = {view.buffer: view.buffer.memory.copy() for work in works for view in work.outputs}
         trials.append(Trial(name, list(works), before, before | written))
 

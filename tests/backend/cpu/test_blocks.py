@@ -39,10 +39,10 @@ def test_small_blocks_give_what_large_ones_do(case, monkeypatch):
     for trial in captured:
         for buffer, data in trial.before.items():
             buffer.memory = data.copy()
-        for kernel in trial.kernels:
-            kernel.routine.cache.clear()
-            run_kernel(kernel)
-            kernel.routine.cache.clear()
+        for work in trial.kernels:
+            work.kernel.cache.clear()
+            run_kernel(work)
+            work.kernel.cache.clear()
         trial.check({buffer: buffer.memory for buffer in trial.before})
 
 
