@@ -7,7 +7,8 @@ import warnings
 from importlib import metadata
 
 import minidl
-from minidl.backend.cuda import cache, compiler, driver_present, open_device
+from minidl.backend import cache
+from minidl.backend.cuda import compiler, driver_present, open_device
 
 _REQUIRED = ("numpy", "ml_dtypes", "scipy", "h5py", "safetensors", "tqdm", "platformdirs", "threadpoolctl")
 _BUILD_PYCUDA = "python tools/build_pycuda.py wheels && pip install wheels/pycuda-*.whl"

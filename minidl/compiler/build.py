@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from minidl.backend.core.calls import Matmul, Work
+from minidl.backend.core.call import Work
 from minidl.backend.core.device import Device, Plan, Replay
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer
@@ -51,10 +51,7 @@ def _describe(step: Sequence[Work]) -> str:
         kernel = item.kernel
         axes = " x ".join(f"[{size}]" if axis in kernel.inner else str(size) for axis, size in enumerate(kernel.shape))
         return f"{'reduce' if kernel.reduces else 'map'} {axes or 1}: {names}"
-    name = f"{item.name} {getattr(item, 'role', '')}".strip()
-    if isinstance(item, Matmul):
-        name += " + bias" * (len(item.inputs) > 2) + " + relu" * item.relu + " + sums" * (len(item.outputs) > 1)
-    return f"{name}: {', '.join(str(view.shape) for view in item.inputs[:2])}"
+    return f"{item.name}: {', '.join(str(view.shape) for view in item.inputs[:2])}"
 
 
 def report(built: Built, seconds: Sequence[float] | None = None) -> str:

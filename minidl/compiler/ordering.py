@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from minidl.backend.core.calls import Work
+from minidl.backend.core.call import Work
 from minidl.backend.core.kernel import Launch
 from minidl.compiler.trace import reads, writes
 

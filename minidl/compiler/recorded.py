@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from minidl.backend.core import dtypes
-from minidl.backend.core.calls import Call, Work
+from minidl.backend.core.call import Call, Work
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.random import random_state
 from minidl.backend.core.view import Buffer, LateBuffer, View

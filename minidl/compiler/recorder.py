@@ -18,7 +18,7 @@ import numpy as np
 
 from minidl.backend.core import dtypes, recording
 from minidl.backend.core.array import Array
-from minidl.backend.core.calls import Work
+from minidl.backend.core.call import Work
 from minidl.backend.core.device import Device
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.recording import MISSING, Watched

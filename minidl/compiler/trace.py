@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from minidl.backend.core.calls import Work
+from minidl.backend.core.call import Work
 from minidl.backend.core.kernel import Launch, Store
 from minidl.backend.core.view import Buffer, View
 from minidl.compiler.rewriting import rebuilt

@@ -9,9 +9,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from minidl.backend.calls import Collective
 from minidl.backend.core import dtypes
 from minidl.backend.core.array import Array, filled
-from minidl.backend.core.calls import Collective
 from minidl.backend.core.compute import arranged
 from minidl.backend.core.device import launch
 from minidl.backend.core.operators import where

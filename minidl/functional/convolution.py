@@ -1,28 +1,20 @@
 """Convolutions and their transposes over 1 to 3 spatial axes. Shapes are (N, C, ...); in memory, channels come last."""
 
-import math
 from typing import Any, Literal, NamedTuple
 
-from minidl.backend.core import layout
-from minidl.backend.core.calls import Convolution
-from minidl.backend.core.compute import compute, convert
+from minidl.backend.calls import Convolution
+from minidl.backend.core.compute import convert
 from minidl.backend.core.device import launch
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.layout import Shape, channels_last
-from minidl.backend.core.operators import add, where
-from minidl.backend.core.scalar import Scalar, TableSymbol
+from minidl.backend.core.operators import add
 from minidl.functional.inputs import require_floating, require_same_device, require_sizes
 from minidl.functional.padding import pad_constant
-from minidl.functional.spatial import AXES, Layer, Sizes, coordinate, named, per_axis, require_image, table
-from minidl.functional.windows import Slide, fold, slides_for, starts_of, window_shape
+from minidl.functional.spatial import AXES, Layer, Sizes, named, per_axis, require_image
+from minidl.functional.windows import slides_for
 from minidl.tensors.elementwise import apply, arranged
-from minidl.tensors.matmul import product
 from minidl.tensors.precision import as_factor, compute_dtype, uses_tf32
 from minidl.tensors.tensor import Tensor, track
-
-# Tensor cores read 8 channels at a time. With fewer, a product with the patch matrix is faster while that is narrow.
-_CHANNEL_GROUP = 8
-_WIDEST_PATCH = 160
 
 
 class _Settings(NamedTuple):
@@ -63,56 +55,6 @@ def _convolve(
         ]
 
     return track("convolution", result, [a, b], rule, [a, b])
-
-
-def _patch(
-    image: TableSymbol, column: Scalar, dtype: DType, channels: tuple[int], slides: tuple[Slide, ...], *starts: Scalar
-) -> Scalar:
-    period, indices = channels[0], []
-    for slide, start in zip(reversed(slides), reversed(starts)):
-        indices.append(start + column // period % slide.taps * slide.dilation - slide.padding)
-        period *= slide.taps
-    return image[(where(column < period, column % channels[0], -1), *reversed(indices))].astype(dtype)
-
-
-def _patches(x: Tensor, slides: tuple[Slide, ...], width: int, dtype: DType) -> Tensor:
-    """A row for each sample and place: its window, tap by tap with the channels fastest, and zeros up to `width`."""
-    rank, (batch, channels), like, source = len(slides), x.shape[:2], x.element_strides, x.dtype
-    shape = (batch, *(slide.places for slide in slides), width)
-    operands = (
-        table(x.data, rank + 1, rank + 1),
-        coordinate(width, 0),
-        dtype,
-        (channels,),
-        slides,
-        *starts_of(slides, 1),
-    )
-    rows = compute(_patch, *operands, like=layout.dense_strides(shape))
-
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor]:
-        row_strides, tap_strides = (
-            layout.dense_strides(shape),
-            layout.dense_strides((*(s.taps for s in slides), channels)),
-        )
-        strides = (row_strides[0], 1, *(step for pair in zip(row_strides[1:-1], tap_strides) for step in pair))
-        return [
-            fold(arranged(grad)._view((batch, channels, *window_shape(slides)), strides), slides, like).astype(source)
-        ]
-
-    return track("patches", rows.restride((math.prod(shape[:-1]), width), (width, 1)), [x], rule)
-
-
-def _multiply_patches(
-    x: Tensor, weight: Tensor, bias: Tensor | None, slides: tuple[Slide, ...], shape: Shape
-) -> Tensor:
-    columns = math.prod(weight.shape[1:])
-    width = -(-columns // _CHANNEL_GROUP) * _CHANNEL_GROUP
-    matrix = weight._view((len(weight), columns), (columns, 1))
-    if width > columns:
-        matrix = pad_constant(matrix, (0,), (width,))
-    return product(_patches(x, slides, width, weight.dtype), matrix, False, True, bias)._view(
-        shape, channels_last(shape)
-    )
 
 
 def _factors(
@@ -194,11 +136,8 @@ def _convolution(rank: int) -> Layer:
             batch = pad_constant(batch, (0,) * rank, sizes)
         slides = slides_for(name, batch.shape[2:], taps, steps, before, gaps)
         shape = (len(batch), len(weight), *(slide.places for slide in slides))
-        if groups == 1 and weight.shape[1] < _CHANNEL_GROUP and math.prod(weight.shape[1:]) <= _WIDEST_PATCH:
-            y = _multiply_patches(batch, weight, bias, slides, shape)
-        else:
-            how = _Settings(steps, before, gaps, int(groups))
-            y = _biased(_convolve("forward", _prepared(batch, weight.dtype), weight, shape, how), bias)
+        how = _Settings(steps, before, gaps, int(groups))
+        y = _biased(_convolve("forward", _prepared(batch, weight.dtype), weight, shape, how), bias)
         return y if x.ndim == y.ndim else y.squeeze(0)
 
     return named(conv, name)

@@ -4,9 +4,9 @@ import functools
 import math
 from typing import Any
 
+from minidl.backend.calls import Matmul
 from minidl.backend.core import dtypes, layout, operators
 from minidl.backend.core.array import Array, filled, from_host
-from minidl.backend.core.calls import Matmul
 from minidl.backend.core.compute import arranged
 from minidl.backend.core.device import launch
 from minidl.backend.core.dtypes import DType

@@ -9,9 +9,9 @@ import math
 from typing import Any, NamedTuple
 
 from minidl.autograd.modes import modes
+from minidl.backend.calls import Argsort, Scan
 from minidl.backend.core import dtypes, layout, status
 from minidl.backend.core.array import Array, filled
-from minidl.backend.core.calls import Argsort, Scan
 from minidl.backend.core.compute import Position, Table, arranged, compute, position
 from minidl.backend.core.device import Device, launch
 from minidl.backend.core.layout import Shape

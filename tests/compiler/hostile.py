@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from minidl.backend.core.calls import Call
+from minidl.backend.core.call import Call
 from minidl.backend.core.view import View
 from minidl.backend.cpu.device import CPUReplay, execute
 from minidl.compiler import build

@@ -7,20 +7,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from minidl.backend.core import layout, recording
-from minidl.backend.core.calls import Work
+from minidl.backend.core.call import Call, Work
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.view import Buffer
-
-if TYPE_CHECKING:
-    from minidl.backend.core.array import Array
-    from minidl.backend.core.status import Status
 
 
 @dataclass
@@ -55,7 +51,8 @@ class Device(ABC):
     """Memory, and a queue that runs work in order."""
 
     name: str
-    array_type: ClassVar[type[Array]]
+    array_type: ClassVar[Any]  # These two classes are built on this module: a subclass of `Array`, and `Status`.
+    status_type: ClassVar[Any]
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer:
@@ -100,15 +97,21 @@ class Device(ABC):
     def empty_cache(self) -> None:
         """Hand unused memory back to the system."""
 
+    def restate(self, call: Call) -> bool:
+        """Launch work that suits this device better than `call` does, if there is such. The passes see only that."""
+        return False
+
+    def fuses(self, call: Any) -> bool:
+        """Whether this device may gain from a `Fused` call, over its two parts."""
+        return False
+
     @cached_property
-    def status(self) -> Status:
+    def status(self) -> Any:
         """The words in which kernels report faults."""
-        from minidl.backend.core.status import Status  # It is made of arrays, which are built on this module.
-
         with recording.paused():
-            return Status(self)
+            return self.status_type(self)
 
-    def empty(self, shape: Shape, dtype: DType, strides: Shape | None = None, weak: bool = False) -> Array:
+    def empty(self, shape: Shape, dtype: DType, strides: Shape | None = None, weak: bool = False) -> Any:
         """An uninitialised array with dense `strides`. In a recording it gets memory only when the step is planned."""
         nbytes = math.prod(shape) * dtype.itemsize
         buffer = self.allocate(nbytes) if recording.current.recorder is None else Buffer(self, nbytes)
@@ -126,6 +129,8 @@ def launch(device: Device, *works: Work) -> None:
         if isinstance(work, Launch):  # Spelled out, because making the list of outputs takes longer than this.
             for slot in work.kernel.written:
                 work.arguments[slot].buffer.version += 1
+        elif device.restate(work):
+            return
         else:
             for view in work.outputs:
                 view.buffer.version += 1
@@ -134,3 +139,25 @@ def launch(device: Device, *works: Work) -> None:
         device.run(works)
     else:
         recorder.add(device, works)
+
+
+class _Collector:
+    """Stands in for a recorder."""
+
+    def __init__(self) -> None:
+        self.works: list[Work] = []
+
+    def add(self, device: Device, works: Sequence[Work]) -> None:
+        self.works.extend(works)
+
+
+def lowered(call: Call) -> tuple[list[Work], list[Buffer]]:
+    """What `call.lower` launches, in order, and the temporaries that the caller must give memory."""
+    collector: Any = _Collector()
+    versions = {view.buffer: view.buffer.version for view in call.operands}
+    with recording.using(collector):
+        call.lower()
+    for buffer, version in versions.items():
+        buffer.version = version
+    written = dict.fromkeys(view.buffer for work in collector.works for view in work.outputs)
+    return collector.works, [buffer for buffer in written if buffer not in versions and buffer.memory is None]

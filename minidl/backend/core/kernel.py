@@ -258,6 +258,12 @@ class Launch:
         """The views that it writes."""
         return [self.arguments[slot] for slot in self.kernel.written]
 
+    def view_of(self, number: int) -> View:
+        """All that a slot in memory reaches."""
+        slot = self.kernel.slots[number]
+        axes = [axis for axis in (*zip(self.kernel.shape, slot.strides, strict=True), *slot.table) if axis[1]]
+        return self.arguments[number].restride(tuple(size for size, _ in axes), tuple(stride for _, stride in axes))
+
     @cached_property
     def accesses(self) -> list[Access]:
         """One for each slot."""

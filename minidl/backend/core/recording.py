@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from minidl.backend.core.calls import Work
+    from minidl.backend.core.call import Work
     from minidl.backend.core.device import Device
     from minidl.backend.core.dtypes import DType
     from minidl.backend.core.view import Buffer, View

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from minidl.backend.core import layout
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.layout import Shape
-
-if TYPE_CHECKING:
-    from minidl.backend.core.device import Device
 
 
 class Buffer:
@@ -21,7 +18,7 @@ class Buffer:
 
     __slots__ = ("__weakref__", "address", "copies", "device", "exported", "memory", "nbytes", "version")
 
-    def __init__(self, device: Device, nbytes: int, memory: Any = None, address: int = 0) -> None:
+    def __init__(self, device: Any, nbytes: int, memory: Any = None, address: int = 0) -> None:
         self.device, self.nbytes, self.memory, self.address = device, nbytes, memory, address
         self.version = 0
         self.copies: dict[DType, Any] | None = None  # A weight's 16-bit copies.

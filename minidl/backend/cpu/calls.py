@@ -4,17 +4,25 @@ from functools import singledispatch
 
 import numpy as np
 
-from minidl.backend.core.calls import Argsort, Call, Scan
+from minidl.backend.calls import Argsort, Scan
+from minidl.backend.core.call import Call
+from minidl.backend.core.device import lowered
+from minidl.backend.core.kernel import Launch
 from minidl.backend.cpu.collectives import communicate
 from minidl.backend.cpu.convolution import convolve
+from minidl.backend.cpu.interpreter import run_kernel
 from minidl.backend.cpu.memory import host
 from minidl.backend.cpu.products import multiply
 
 
 @singledispatch
 def run_call(call: Call) -> None:
-    """Do the work of `call` now."""
-    raise NotImplementedError(f"{call.name} runs only on a GPU, but its arrays are on the CPU.")
+    """Do the work of `call` now: by the function registered for its kind, or else by its lowering."""
+    works, temporaries = lowered(call)
+    for buffer in temporaries:
+        buffer.memory = np.empty(buffer.nbytes, np.uint8)
+    for work in works:
+        run_kernel(work) if isinstance(work, Launch) else run_call(work)
 
 
 @run_call.register

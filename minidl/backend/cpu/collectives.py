@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minidl.backend.core.calls import Collective
+from minidl.backend.calls import Collective
 from minidl.backend.cpu.memory import Host, host
 
 _MESSAGE_BYTES = 2**30  # Before version 4, MPI counts in 32 bits.

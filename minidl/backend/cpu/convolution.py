@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from minidl.backend.core.calls import Convolution
+from minidl.backend.calls import Convolution
 from minidl.backend.core.layout import Shape
 from minidl.backend.cpu import threads
 from minidl.backend.cpu.blocks import slices

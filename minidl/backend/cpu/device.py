@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from minidl.backend.calls import Matmul
 from minidl.backend.core import dtypes
 from minidl.backend.core.array import Array
-from minidl.backend.core.calls import Work
+from minidl.backend.core.call import Work
 from minidl.backend.core.device import Device, Plan, Replay
 from minidl.backend.core.kernel import Launch
+from minidl.backend.core.status import Status
 from minidl.backend.core.view import Buffer
 from minidl.backend.cpu.calls import run_call
 from minidl.backend.cpu.interpreter import run_kernel
@@ -44,7 +46,7 @@ class CPUDevice(Device):
     """Runs each piece of work at once, so a fault that a kernel reports is raised at once too."""
 
     name = "cpu"
-    array_type = CPUArray
+    array_type, status_type = CPUArray, Status
 
     def __init__(self) -> None:
         self.allocated = self.peak = 0
@@ -84,6 +86,9 @@ class CPUDevice(Device):
 
     def load(self, plan: Plan, prepared: Any) -> Replay:
         return CPUReplay(self, plan)
+
+    def fuses(self, call: Any) -> bool:
+        return call.only_rectifies and isinstance(call.call, Matmul)
 
     def wait(self) -> None:
         pass

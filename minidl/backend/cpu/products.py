@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from minidl.backend.core.calls import Matmul
+from minidl.backend.calls import Matmul
 from minidl.backend.core.layout import Shape
 from minidl.backend.cpu import threads
 from minidl.backend.cpu.blocks import Block, blocks
@@ -18,16 +18,13 @@ _DEEP = 8  # Cutting k leaves results to add up, so it must be this many times a
 
 
 def multiply(call: Matmul) -> None:
-    """Do a product, and its epilogue while each tile is still in the cache."""
+    """Do a product, and add its bias while each tile is still in the cache."""
     a, b, *bias = map(widened, call.inputs)
     c, *sums = map(host, call.outputs)
-    zeros = np.zeros(c.shape[2], a.dtype)  # NumPy's maximum is several times slower with a number.
 
     def finish(part: Host, columns: slice) -> None:
         if bias:
             part += bias[0][columns]
-        if call.relu:
-            np.maximum(part, zeros[columns], out=part)
 
     tiled(a, b, c, finish, *sums)
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from minidl._optional import require
-from minidl.backend.core.calls import Collective
+from minidl.backend.calls import Collective
 from minidl.backend.cuda.operations import Operation
 
 if TYPE_CHECKING:

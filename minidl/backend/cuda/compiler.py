@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from minidl._optional import require
-from minidl.backend.cuda import cache
+from minidl.backend import cache
 
 # How many sources this process has "compiled", and how many it "loaded" from disk.
 counts: Counter[str] = Counter()

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from minidl._optional import require
+from minidl.backend.calls import Convolution
 from minidl.backend.core import dtypes, layout
-from minidl.backend.core.calls import Convolution
 from minidl.backend.cuda import tuning
 from minidl.backend.cuda.operations import VECTOR_BYTES, Operation, operands
 

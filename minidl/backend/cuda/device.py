@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +11,12 @@ import numpy as np
 import pycuda.driver as cuda
 from cuda.bindings import driver
 
+from minidl.backend.calls import Convolution, Matmul
 from minidl.backend.codegen import generate
-from minidl.backend.core.calls import Call, Work
-from minidl.backend.core.device import Device, Plan, Replay
+from minidl.backend.core.call import Call, Work
+from minidl.backend.core.device import Device, Plan, Replay, lowered
 from minidl.backend.core.kernel import Launch
-from minidl.backend.core.lowering import lower
+from minidl.backend.core.status import Status
 from minidl.backend.core.view import Buffer, View
 from minidl.backend.cuda import operations, plans
 from minidl.backend.cuda.array import GPUArray
@@ -23,12 +26,13 @@ from minidl.backend.cuda.operations import VECTOR_BYTES, Operation
 from minidl.backend.cuda.uploads import Uploader
 
 _OPERATIONS_KEPT = 2048
+_CHANNEL_GROUP, _WIDEST_PATCH = 8, 160
 
 
 class CudaDevice(Device):
     """An NVIDIA GPU. `tuned` counts the calls whose algorithms this process has timed."""
 
-    array_type = GPUArray
+    array_type, status_type = GPUArray, Status
 
     def __init__(self, index: int) -> None:
         self.index, self.name, self.tuned = index, f"cuda:{index}", 0
@@ -129,11 +133,26 @@ class CudaDevice(Device):
 
     def lowered(self, call: Call) -> tuple[list[Work], list[Buffer]]:
         """Simpler work for a call that no library takes, and its temporaries."""
-        works, temporaries = lower(call)
+        works, temporaries = lowered(call)
         if any(isinstance(work, Call) and operations.signature(work) == operations.signature(call) for work in works):
             layouts = ", ".join(f"{view.dtype}{view.shape}" for view in operations.operands(call))
             raise RuntimeError(f"{self} has no algorithm for the {call.name} of {layouts}. Split it into smaller ones.")
         return works, temporaries
+
+    def restate(self, call: Call) -> bool:
+        if not isinstance(call, Convolution) or call.groups > 1:
+            return False
+        _, channels, *taps = call.as_xwy(*call.operands)[1].shape
+        pointwise = {*taps, *call.stride} == {1} and not any(call.padding)
+        # Tensor cores read 8 channels at a time. With fewer, patches are faster if narrow or apart.
+        small = channels * math.prod(taps) <= _WIDEST_PATCH or all(map(operator.le, taps, call.stride))
+        if not pointwise and (channels >= _CHANNEL_GROUP or not small):
+            return False
+        call.multiply_patches(_CHANNEL_GROUP)
+        return True
+
+    def fuses(self, call: Any) -> bool:
+        return call.only_rectifies and isinstance(call.call, Matmul)
 
     def prepare(self, steps: Sequence[Sequence[Work]], indirect: Sequence[Buffer]) -> tuple[Any, list[int]]:
         prepared = plans.prepare(self, steps, indirect)

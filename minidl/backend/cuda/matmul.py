@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minidl._optional import require
+from minidl.backend.calls import Matmul
 from minidl.backend.core import dtypes
-from minidl.backend.core.calls import Matmul
 from minidl.backend.core.view import View
 from minidl.backend.cuda import tuning
 from minidl.backend.cuda.operations import VECTOR_BYTES, Operation

@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from minidl.backend.core.calls import Call
+from minidl.backend.core.call import Call
 from minidl.backend.core.view import View
 
 if TYPE_CHECKING:

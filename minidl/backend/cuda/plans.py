@@ -13,7 +13,7 @@ from importlib import resources
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minidl.backend.codegen import generate
-from minidl.backend.core.calls import Call, Work
+from minidl.backend.core.call import Call, Work
 from minidl.backend.core.device import Plan, Replay
 from minidl.backend.core.view import Buffer
 from minidl.backend.cuda.graphs import Graph, Job, start_early, time_jobs

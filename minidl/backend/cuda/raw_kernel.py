@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import pycuda.driver as cuda
 from cuda.bindings import driver
 
+from minidl.backend.calls import RawKernel
 from minidl.backend.cuda.context import checked
 from minidl.backend.cuda.operations import Operation
-from minidl.backend.cuda.source_module import RawKernel
 
 if TYPE_CHECKING:
     from minidl.backend.cuda.device import CudaDevice

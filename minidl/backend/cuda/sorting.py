@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from minidl.backend.core.calls import Argsort, Call
+from minidl.backend.calls import Argsort
+from minidl.backend.core.call import Call
 from minidl.backend.core.layout import Shape
 from minidl.backend.cuda.operations import Operation
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from minidl.backend.calls import RawKernel
 from minidl.backend.core import layout
-from minidl.backend.core.calls import Call
 from minidl.backend.core.device import launch
 from minidl.backend.core.layout import Shape
 from minidl.backend.cuda import discovery
@@ -19,25 +18,6 @@ from minidl.backend.cuda.array import GPUArray
 from minidl.backend.cuda.compiler import compile_source
 
 _GRID_LIMITS, _BLOCK_LIMITS = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
-
-
-@dataclass(frozen=True, eq=False)
-class RawKernel(Call):
-    """A user's kernel. Each argument is a scalar's bytes, or an array's place among the inputs and then the outputs."""
-
-    entry: str
-    cubin: bytes = field(repr=False)
-    symbol: str
-    arguments: tuple[bytes | int, ...]
-    grid: Shape
-    block: Shape
-    shared: int
-    pure = False
-
-    @property
-    def name(self) -> str:
-        """What a profile calls this work."""
-        return self.entry
 
 
 class SourceModule:

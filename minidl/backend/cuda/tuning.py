@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pycuda.driver as cuda
 
-from minidl.backend.core.calls import Call
+from minidl.backend import cache
+from minidl.backend.core.call import Call
 from minidl.backend.core.view import View
-from minidl.backend.cuda import cache
 from minidl.backend.cuda.graphs import time_jobs
 from minidl.backend.cuda.memory import Block
 from minidl.backend.cuda.operations import VECTOR_BYTES, Operation, operands, signature

@@ -1,5 +1,6 @@
 """The optimising passes, one a file. `optimise` gives their order."""
 
+from minidl.compiler.passes.biases import absorb_biases
 from minidl.compiler.passes.dead import remove_dead_work
 from minidl.compiler.passes.epilogues import fuse_epilogues
 from minidl.compiler.passes.hoist import hoist_collectives
@@ -16,7 +17,7 @@ PASSES = (
     rename_overwrites,
     remove_dead_work,
     share_equal_work,
-    fuse_epilogues,
+    absorb_biases,
     pad_rows,
     stage_indirect_operands,
     round_compared_products,
@@ -26,6 +27,7 @@ PASSES = (
     remove_dead_work,
     merge_kernels,
     remove_dead_work,
+    fuse_epilogues,
     hoist_collectives,
 )
 

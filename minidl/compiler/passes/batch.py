@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minidl.backend.core.calls import Work
+from minidl.backend.core.call import Work
 from minidl.backend.core.kernel import Launch
 from minidl.compiler.ordering import Order, dependencies
 from minidl.compiler.trace import Trace

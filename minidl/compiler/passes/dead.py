@@ -1,6 +1,6 @@
 """Removes stores and calls whose results nobody reads: unused gradients, overwritten fills, fused intermediates."""
 
-from minidl.backend.core.calls import Work
+from minidl.backend.core.call import Work
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer
 from minidl.compiler.rewriting import rebuilt

@@ -1,72 +1,60 @@
-"""Moves a bias, a ReLU and a bias's gradient into the matrix product beside them."""
+"""Gives a product or a convolution the kernel that reads its result, where the device can use it."""
 
-from dataclasses import replace
+import math
 
-from minidl.backend.core.calls import Matmul, Work
-from minidl.backend.core.kernel import Access, Launch, Slot
-from minidl.backend.core.nodes import Node
-from minidl.backend.core.view import View
-from minidl.compiler.trace import Trace, Uses, reads, sole_store, writes
+from minidl.backend.calls import Fused
+from minidl.backend.core import layout
+from minidl.backend.core.call import Call
+from minidl.backend.core.kernel import Launch
+from minidl.backend.core.view import LateBuffer
+from minidl.compiler.ordering import Order
+from minidl.compiler.rewriting import reshaped, split_axes
+from minidl.compiler.trace import Trace, Uses, reads, writes
 
 
 def fuse_epilogues(trace: Trace) -> None:
-    """The fused product takes the place of the loop that it absorbs, so that a further one can follow."""
-    uses, items = Uses(trace.items), trace.items
-    gone = set()
-    for place, product in enumerate(items):
-        if not isinstance(product, Matmul) or product.outputs[0].shape[0] != 1 or len(product.outputs) > 1:
+    """After the kernels have merged, so that an epilogue is as large as it can be."""
+    items, uses, order = list(trace.items), Uses(trace.items), Order(trace.items)
+    for place, call in enumerate(trace.items):
+        if not isinstance(call, Call) or call.column_axis is None:
             continue
-        result = product.outputs[0].buffer
-        private = trace.is_temporary(result) and len(uses.writers[result]) == len(uses.readers[result]) == 1
-        for later in [*uses.readers[result][:private], *uses.readers[product.inputs[0].buffer]]:
-            loop = items[later]
-            if later <= place or later in gone or not isinstance(loop, Launch) or not sole_store(loop):
+        result = call.outputs[0].buffer
+        kept = not trace.is_temporary(result) or len(uses.readers[result]) > 1
+        for later in uses.readers[result] if len(uses.writers[result]) == 1 else ():
+            work = items[later]
+            if later < place or not isinstance(work, Launch) or not order.can_join(place, later):
                 continue
-            (target,) = writes(loop)
-            if not uses.unchanged(reads(product), place, later + 1) or target in reads(loop):
+            moving = trace.indirect.intersection((*reads(work), *writes(work)))
+            if not all(isinstance(buffer, LateBuffer) for buffer in moving):
                 continue
-            if private and (fused := _followed_by(product, loop)):
+            if (fused := _fused(call, work, kept)) and call.device.fuses(fused):
+                order.join(later, place)
                 items[later] = fused
-                gone.add(place)
                 break
-            if trace.is_planned(target) and len(uses.writers[target]) == 1 and (fused := _with_sums(product, loop)):
-                items[place] = fused
-                gone.add(later)
-                break
-    trace.items = [item for place, item in enumerate(items) if place not in gone]
+    trace.items = [items[place] for place in order]
 
 
-def _followed_by(product: Matmul, loop: Launch) -> Work | None:
-    kernel, (result,), (target,) = loop.kernel, product.outputs, writes(loop)
-    value, slot = kernel.stores[0].value, kernel.slots[kernel.stores[0].slot]
-
-    def is_result(node: Node) -> bool:
-        return node.is_load and loop.accesses[node.detail] == Access(result.buffer, result.offset, slot)
-
-    if product.relu or result.dtype != product.inputs[0].dtype or target.nbytes != result.buffer.nbytes:
+def _fused(call: Call, work: Launch, keeps_result: bool) -> Fused | None:
+    result, kernel = call.outputs[0], work.kernel
+    if any(store.condition or store.indices or store.flag for store in kernel.stores):
         return None
-    outputs = (result.moved(target),)
-    if value.op == "relu" and is_result(value.args[0]):
-        return replace(product, outputs=outputs, relu=True)
-    if value.op == "add" and len(product.inputs) == 2 and kernel.shape == result.shape[1:]:
-        for first, second in (value.args, value.args[::-1]):
-            if is_result(first) and second.is_load and kernel.slots[second.detail] == Slot(True, result.dtype, (0, 1)):
-                bias = loop.arguments[second.detail].restride(result.shape[2:], (1,))
-                if bias.buffer is not result.buffer and slot.strides == result.element_strides[1:]:
-                    return replace(product, inputs=(*product.inputs, bias), outputs=outputs)
-    return None
-
-
-def _with_sums(product: Matmul, loop: Launch) -> Work | None:
-    """A weight's gradient is transpose(g) @ x, and its bias's is the sum of that first factor over k."""
-    kernel, (sums,), factor = loop.kernel, loop.outputs, product.inputs[0]
-    if len(product.inputs) > 2 or product.relu or not sums.dtype == factor.dtype == product.outputs[0].dtype:
+    if {*writes(work)} & {*reads(call), *writes(call)} or {*reads(work)} & {*writes(call)[1:]}:
         return None
-    if [node.op for node in kernel.nodes] != ["load", "reduce", "part"] or kernel.nodes[1].detail != "sum":
+    access, *others = (access for access in work.accesses if access.buffer is result.buffer)
+    if others or access.slot.table or (access.offset, access.slot.dtype) != (result.offset, result.dtype):
         return None
-    summed = Access(factor.buffer, factor.offset, Slot(True, factor.dtype, (factor.element_strides[2], 1)))
-    if (kernel.shape, kernel.inner, loop.accesses[0]) != (factor.shape[:0:-1], (0,), summed):
+    matrix = list(zip(result.shape, result.element_strides, strict=True))
+    columns, _ = matrix.pop(call.column_axis)
+    pitch = min((stride for size, stride in matrix if size > 1), default=columns)
+    strides = access.slot.strides
+    axes = sorted(split_axes(kernel.shape, strides, [pitch]), key=lambda axis: -axis.stride(strides))
+    row_axes = sum(axis.stride(strides) >= pitch for axis in axes)
+    rows, rest = (tuple(axis.size for axis in part) for part in (axes[:row_axes], axes[row_axes:]))
+    in_order = [*(pitch * stride for stride in layout.dense_strides(rows)), *layout.dense_strides(rest)]
+    if [axis.stride(strides) for axis in axes] != in_order or math.prod(rest) != columns:
         return None
-    if factor.element_strides[1] != 1:
+    work = reshaped(work, axes)
+    by_columns = work.kernel.inner == tuple(range(row_axes)) and len(work.kernel.passes.reductions) == 1
+    if kernel.size != math.prod(result.shape) or ((kernel.inner or kernel.reduces) and not by_columns):
         return None
-    return replace(product, outputs=(*product.outputs, View(sums.buffer, factor.dtype, factor.shape[1:2], (1,))))
+    return Fused.of(call, work, row_axes, keeps_result)

@@ -1,6 +1,6 @@
 """Moves collectives up to where their inputs are ready, so that gradients travel while the backward pass goes on."""
 
-from minidl.backend.core.calls import Collective
+from minidl.backend.calls import Collective
 from minidl.backend.core.kernel import Launch
 from minidl.compiler.ordering import dependencies
 from minidl.compiler.trace import Trace, reads, writes

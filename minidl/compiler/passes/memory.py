@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minidl.backend.core import nodes
-from minidl.backend.core.calls import Work
+from minidl.backend.core.call import Work
 from minidl.backend.core.kernel import Access, Launch
 from minidl.backend.core.view import Buffer
 from minidl.compiler.trace import Trace, overwrites, reads, writes

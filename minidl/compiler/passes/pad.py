@@ -3,8 +3,9 @@
 import math
 from dataclasses import replace
 
+from minidl.backend.calls import Matmul
 from minidl.backend.core import dtypes
-from minidl.backend.core.calls import Matmul, Work
+from minidl.backend.core.call import Work
 from minidl.backend.core.compute import describe, identity
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer, View

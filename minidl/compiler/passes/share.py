@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minidl.backend.core.calls import Work
+from minidl.backend.core.call import Work
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer
 from minidl.compiler.trace import Trace, Uses, overwrites, reads, relocated, sole_store, writes

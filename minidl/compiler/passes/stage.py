@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from minidl.backend.core.calls import Call, Work
+from minidl.backend.core.call import Call, Work
 from minidl.backend.core.compute import describe, identity
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer, View

@@ -7,11 +7,10 @@ from oracle import assert_close, check, normal
 
 from minidl import functional as F
 from minidl.backend import devices
+from minidl.backend.calls import Convolution, Matmul
 from minidl.backend.core import dtypes
 from minidl.backend.core.array import from_host
-from minidl.backend.core.calls import Convolution, Matmul
-from minidl.backend.core.device import launch
-from minidl.backend.core.lowering import lower
+from minidl.backend.core.device import launch, lowered
 from minidl.backend.cpu import device as cpu_device
 
 
@@ -64,14 +63,14 @@ def test_a_lowered_matmul_gives_the_same_result(device, dtype, extra):
     found, kind = devices.resolve(), dtypes.as_dtype(dtype)
     a, b, bias = array(normal(1, 5, 7), dtype), array(normal(1, 3, 7), dtype).swapaxes(1, 2), array(normal(3), dtype)
     c, sums = found.empty((1, 5, 3), kind), found.empty((5,), kind)
-    call = Matmul((a, b, bias), (c,), relu=True) if extra == "bias" else Matmul((a, b), (c, sums))
-    works, temporaries = lower(call)
+    call = Matmul((a, b, bias), (c,)) if extra == "bias" else Matmul((a, b), (c, sums))
+    works, temporaries = lowered(call)
     for buffer in temporaries:
         found.carve(found.allocate(buffer.nbytes), 0, buffer)
     for work in works:
         launch(found, work)
     product = normal(1, 5, 7) @ normal(1, 3, 7).swapaxes(1, 2)
-    assert_close(c, np.maximum(product + normal(3), 0) if extra == "bias" else product, dtype)
+    assert_close(c, product + normal(3) if extra == "bias" else product, dtype)
     if extra == "sums":
         assert_close(sums, normal(1, 5, 7).sum((0, 2)), dtype)
 
@@ -83,7 +82,7 @@ def test_a_lowered_convolution_and_its_gradients_match_pytorch(monkeypatch, rank
     def run_lowered(call):
         assert isinstance(call, Convolution)
         roles.append(call.role)
-        cpu_device.execute(lower(call)[0])
+        cpu_device.execute(lowered(call)[0])
 
     monkeypatch.setattr(cpu_device, "run_call", run_lowered)
     settings = {"stride": (2, 1, 3)[:rank], "padding": (1, 2, 0)[:rank], "dilation": (1, 2, 1)[:rank], "groups": 2}

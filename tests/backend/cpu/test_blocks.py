@@ -10,8 +10,8 @@ import threadpoolctl
 import torch
 
 import minidl as md
+from minidl.backend.calls import Matmul
 from minidl.backend.core.array import from_host
-from minidl.backend.core.calls import Matmul
 from minidl.backend.core.compute import Position, Table, compute, identity
 from minidl.backend.core.reductions import argmax_of
 from minidl.backend.core.scalar import Write
@@ -146,11 +146,11 @@ def test_a_product_in_tiles_is_exact_on_integers(batch, m, n, k, epilogue, dtype
     a, b, bias = (np.round(normal(*shape)).astype(int) for shape in [(batch, m, k), (batch, k, n), (n,)])
     inputs, wanted = [a, b], [a @ b]
     if epilogue == "bias":
-        inputs, wanted = [a, b, bias], [np.maximum(a @ b + bias, 0)]
+        inputs, wanted = [a, b, bias], [a @ b + bias]
     elif epilogue == "sums":
         wanted.append(a[0].sum(1))
     outputs = tuple(from_host(np.full(one.shape, np.nan, dtype), cpu) for one in wanted)
-    cpu.run([Matmul(tuple(from_host(one.astype(dtype), cpu) for one in inputs), outputs, relu=epilogue == "bias")])
+    cpu.run([Matmul(tuple(from_host(one.astype(dtype), cpu) for one in inputs), outputs)])
     for found, exact in zip(outputs, wanted):
         np.testing.assert_array_equal(found.get(), exact)
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from minidl.backend.calls import Convolution, Matmul
 from minidl.backend.core import dtypes, layout
-from minidl.backend.core.calls import Convolution, Matmul
 from minidl.backend.core.device import Plan, launch
 from minidl.backend.cuda import to_gpu
 

@@ -1,0 +1,19 @@
+"""Sorts and running sums, which each device implements itself."""
+
+from dataclasses import dataclass
+
+from minidl.backend.core.call import Call
+
+
+@dataclass(frozen=True, eq=False)
+class Argsort(Call):
+    """(keys,) -> (order,): the stable ascending order of each row of C-contiguous (rows, n) int64 keys, as int64."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Call):
+    """(values[, segments]) -> (sums,): running sums along axis 1 of C-contiguous (a, n, b) values.
+
+    Values and sums are both float32, float64 or int64. With `segments`, contiguous sorted int64 of shape (n,), the sum
+    starts again wherever the segment changes.
+    """
