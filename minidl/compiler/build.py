@@ -1,17 +1,27 @@
 """From a trace to something that a device replays, and the text that describes it."""
 
+import contextlib
+import functools
+import hashlib
+import os
+import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from minidl.backend import cache
 from minidl.backend.core.call import Work
 from minidl.backend.core.device import Device, Plan, Replay
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer
 from minidl.compiler import ordering
+from minidl.compiler.fingerprint import dumps, fingerprint, loads
 from minidl.compiler.passes import optimise
 from minidl.compiler.passes.batch import into_steps
 from minidl.compiler.passes.memory import plan_memory
 from minidl.compiler.trace import Trace
+
+_IMPORTED = time.time()
 
 
 class Built(NamedTuple):
@@ -26,8 +36,7 @@ class Built(NamedTuple):
 
 def build(device: Device, trace: Trace, movable: list[Buffer], late: list[Buffer]) -> Built:
     """Optimise, compile, plan and load."""
-    optimise(trace)
-    steps = into_steps(trace)
+    steps = _optimised(device, trace)
     prepared, needs = device.prepare(steps, [*movable, *late])
     scratch = [Buffer(device, nbytes) for nbytes in needs]
     planned = plan_memory(trace, steps, scratch)
@@ -38,6 +47,33 @@ def build(device: Device, trace: Trace, movable: list[Buffer], late: list[Buffer
     plan = Plan(steps, ordering.direct(after), scratch, movable, late)
     unshared = sum(buffer.nbytes for buffer in planned.starts)
     return Built(device.load(plan, prepared), plan, [_describe(step) for step in steps], arena, unshared)
+
+
+def _optimised(device: Device, trace: Trace) -> list[list[Work]]:
+    """What the passes make of a trace: from the disk, if any process has met the same one before."""
+    found = fingerprint(trace.items)
+    buffers = [one for one in found.objects if isinstance(one, Buffer)]
+    roles = [(one.memory is None, one in trace.indirect, one in trace.kept, one.address % 16) for one in buffers]
+    batches = [item.batch for item in trace.items if isinstance(item, Launch)]
+    name = cache.entry_name("plan", _source_digest(), device.kind, found.digest, found.numbers, roles, batches)
+    if stored := cache.read(name):
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, ImportError):
+            return [list(step) for step in loads(stored, found.objects, device)]
+    optimise(trace)
+    steps = into_steps(trace)
+    if text := dumps(steps, found.objects):
+        cache.write(name, text)
+    return steps
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Names the code that makes plans. If a file has changed since the import, no other process shares the name."""
+    package = Path(__file__).parents[1]
+    paths = sorted([*package.glob("compiler/**/*.py"), *package.glob("backend/**/*.py")])
+    if not paths or any(path.stat().st_ctime > _IMPORTED for path in paths):
+        return os.urandom(16).hex()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _describe(step: Sequence[Work]) -> str:

@@ -23,7 +23,6 @@ from minidl.compiler.build import Built, build
 from minidl.compiler.guards import Guard, fixed_value
 from minidl.compiler.recorder import Recorder
 from minidl.compiler.results import Results, filled_in
-from minidl.compiler.rewriting import specialised
 from minidl.compiler.state import Effects, Needs
 from minidl.compiler.trace import Trace
 from minidl.tensors import Tensor
@@ -212,4 +211,4 @@ def _item(work: Work, moves: Mapping[Buffer, Buffer], batch: int | None) -> Work
 
     if isinstance(work, Call):
         return replace(work, inputs=tuple(map(move, work.inputs)), outputs=tuple(map(move, work.outputs)))
-    return specialised(Launch(work.kernel, [*map(move, work.arguments)]), batch)
+    return Launch(work.kernel, [*map(move, work.arguments)], batch)

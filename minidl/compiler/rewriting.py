@@ -32,7 +32,7 @@ def rebuilt(work: Launch, stores: Sequence[Store], accesses: Sequence[Access] = 
     return tidy if len(set(tidy.accesses)) == len(accesses) else rebuilt(tidy, stores)
 
 
-def specialised(work: Launch, batch: int | None = None) -> Launch:
+def specialised(work: Launch) -> Launch:
     """A tidy launch in which the numbers are constants."""
 
     def constant(old: Node, _: object) -> Node | None:
@@ -40,7 +40,14 @@ def specialised(work: Launch, batch: int | None = None) -> Launch:
             return None
         return nodes.constant(work.arguments[old.detail], slot.dtype)
 
-    return rebuilt(replace(work, batch=batch), rewritten(work.kernel.stores, constant))
+    return rebuilt(work, rewritten(work.kernel.stores, constant))
+
+
+def with_operand(work: Launch, slot: int, view: View) -> Launch:
+    """`work` loading one of its plain numbers from `view`, which has the slot's dtype."""
+    slots, arguments = list(work.kernel.slots), list(work.arguments)
+    slots[slot], arguments[slot] = slots[slot]._replace(memory=True), view
+    return Launch(replace(work.kernel, slots=tuple(slots)), arguments, work.batch)
 
 
 def reshaped(work: Launch, axes: Sequence[Axis]) -> Launch:

@@ -190,3 +190,8 @@ def test_a_recomputed_value_still_equals_its_maximum(device):
     # CUDA would fuse a plain product into the sum in only one of the two kernels.
     kernels = [work.kernel for step in compiled._cache[0][1].built.plan.steps for work in step]
     assert sum(any(node.op == "rounded_multiply" for node in one.nodes) for one in kernels if len(one.shape) == 2) == 2
+
+
+def test_a_lookup_beside_an_empty_sum_keeps_its_values(device):
+    add = md.compile(lambda empty, table, rows: empty.sum(0) + table[rows])
+    assert_close(add(md.zeros((0, 3)), md.tensor([10.0, 20.0, 30.0]), md.tensor([2, 0, 1])), [30, 10, 20])

@@ -97,6 +97,11 @@ class Device(ABC):
     def empty_cache(self) -> None:
         """Hand unused memory back to the system."""
 
+    @property
+    def kind(self) -> str:
+        """Devices of one kind answer `fuses` alike, so they share the plans on disk."""
+        return type(self).__name__
+
     def restate(self, call: Call) -> bool:
         """Launch work that suits this device better than `call` does, if there is such. The passes see only that."""
         return False

@@ -43,7 +43,8 @@ def simplified(kernel: Kernel) -> list[Store]:
 def span(kernel: Kernel, slot: Slot) -> tuple[int, int]:
     """The range of elements that a slot can reach through its table, relative to its first."""
     sizes, strides = zip(*slot.table)
-    return layout.extent(kernel.shape + sizes, slot.strides + strides)
+    own = tuple(size if stride else 1 for size, stride in zip(kernel.shape, slot.strides, strict=True))
+    return layout.extent(own + sizes, slot.strides + strides)
 
 
 def _apply(name: str, first: Node, second: Node | float, dtype: DType | None = None) -> Node:

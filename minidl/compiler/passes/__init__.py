@@ -1,5 +1,6 @@
 """The optimising passes, one a file. `optimise` gives their order."""
 
+from minidl.backend.core.kernel import Launch
 from minidl.compiler.passes.biases import absorb_biases
 from minidl.compiler.passes.dead import remove_dead_work
 from minidl.compiler.passes.epilogues import fuse_epilogues
@@ -11,6 +12,7 @@ from minidl.compiler.passes.rename import rename_overwrites
 from minidl.compiler.passes.rounding import round_compared_products
 from minidl.compiler.passes.share import share_equal_work
 from minidl.compiler.passes.stage import stage_indirect_operands
+from minidl.compiler.rewriting import specialised
 from minidl.compiler.trace import Trace
 
 PASSES = (
@@ -34,5 +36,6 @@ PASSES = (
 
 def optimise(trace: Trace) -> None:
     """Run every pass over `trace`."""
+    trace.items = [specialised(item) if isinstance(item, Launch) else item for item in trace.items]
     for run in PASSES:
         run(trace)
