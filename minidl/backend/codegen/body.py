@@ -1,12 +1,13 @@
-"""The device function for one launch of one kernel: its loops, and how threads find their elements."""
+"""A kernel and its schedule as a loop program: its loops, and how threads find their elements."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-from minidl.backend.codegen import spelling
-from minidl.backend.codegen.schedule import Schedule, closing
-from minidl.backend.codegen.statements import Writer
+from minidl.backend.codegen.loops import BLOCK, THREAD, For, If, Loops, Once, Reduce, State, Value, apply, constant
+from minidl.backend.codegen.schedule import Schedule, closing, state_bytes
+from minidl.backend.codegen.statements import Point, Writer
 from minidl.backend.core import nodes
+from minidl.backend.core.dtypes import bool_
 from minidl.backend.core.kernel import Kernel, roots_of
 from minidl.backend.core.nodes import Node
 from minidl.backend.core.primitives import cost_of
@@ -14,24 +15,12 @@ from minidl.backend.core.primitives import cost_of
 _WORTH_A_BARRIER = 48  # Instructions.
 
 
-class Body(NamedTuple):
-    """Statements that use `block`, the slots' parameters, `sizes`, and `shared` and `scratch` if they need bytes."""
-
-    text: str
-    size_type: str
-    sizes: dict[str, int]
-    blocks: int
-    threads: int
-    shared: int
-    scratch: int
-
-
-def write_bodies(
-    kernel: Kernel, schedule: Schedule, aligned: Sequence[bool], numbers: dict[int, str], static: bool
-) -> list[Body]:
-    """One body; or where several blocks share a reduction, one for each reducing pass and one to finish."""
+def write_loops(
+    kernel: Kernel, schedule: Schedule, aligned: Sequence[bool], numbers: Mapping[int, float], static: bool
+) -> list[Loops]:
+    """One launch; or where several blocks share a reduction, one for each reducing pass and one to finish."""
     phases = range(kernel.passes.stages + 1) if schedule.parts > 1 else [None]
-    return [_Launch(Writer(kernel, aligned, numbers, static), schedule, phase).body() for phase in phases]
+    return [_Launch(Writer(kernel, aligned, numbers, static), schedule, phase).loops() for phase in phases]
 
 
 class _Launch:
@@ -40,249 +29,207 @@ class _Launch:
     def __init__(self, writer: Writer, schedule: Schedule, phase: int | None) -> None:
         self.writer, self.kernel, self.phase, self.parts = writer, writer.kernel, phase, schedule.parts
         self.passes = self.kernel.passes
-        self.schedule = closing(self.parts) if phase == len(self.passes.reductions) else schedule
+        self.schedule = closing(schedule) if phase == len(self.passes.reductions) else schedule
         self.last = len(self.kernel.shape) - 1
         self.outer = [axis for axis in range(self.last + 1) if axis not in self.kernel.inner]
         self.reductions = [node for loop in self.passes.reductions for node in loop]
         self.width = 1 if self.schedule.rows else self.schedule.width  # Of the outer axes.
         self.items = self.kernel.outer_size // self.width
         self.tail = self.width > 1 and self.last == 0 and (not writer.static or self.kernel.outer_size % self.width > 0)
-        self.allowed: list[str] = []
-        self.passed = 0  # Bytes of shared memory through which one thread gives values to the others.
+        self.zero = self.lane = self.part = constant(0, writer.count)
+        self.active: Value | None = None
 
-    def body(self) -> Body:
+    def loops(self) -> Loops:
         writer, schedule = self.writer, self.schedule
         extra = self.kernel.outer_size % self.width if self.tail else 0
         groups = -(-(self.items + extra) // (schedule.outer_lanes * schedule.repeats))
-        writer.width = self.width
-        self._find_lanes(groups)
-        if schedule.inner_lanes == 1 and self.parts == 1:
-            self._independent_threads()
+        first, items = self._find_lanes(groups), self._count("items", self.items)
+        point = Point(self.width, {}, {}, {})
+        if schedule.repeats > 1:
+            self._repeated(point, first, items)
+        elif schedule.inner_lanes == 1 and self.parts == 1:
+            with writer.inside(If(first < items, [])):
+                self._element(point, first, self.outer)
+            if self.tail:
+                item, total = first + items * (self.width - 1), self._count("elements", self.kernel.outer_size)
+                with writer.inside(If(apply("less_equal", items, first, dtype=bool_) & (item < total), [])):
+                    self._element(point.moved({}, 1), item, self.outer)
         else:
             # Threads past the end must still reach the barriers, so they repeat the last element and store nothing.
-            writer.line(f"const bool active = first < {self._count('items', self.items)};")
-            writer.line(f"const {writer.count} item = active ? first : {self._count('items', self.items)} - 1;")
-            self.allowed = ["active"]
-            self._element(self.outer)
-        sizes = [spelling.state_bytes(node) for node in self.reductions]
-        stride = 1 if schedule.rows else schedule.outer_lanes
-        shared = max(sizes, default=0) * self.width * stride * schedule.threads // 32
-        return Body(
-            "\n".join(writer.lines),
-            writer.index,
-            writer.sizes,
-            groups * schedule.parts,
-            schedule.threads,
-            max(shared, self.passed) if schedule.inner_lanes > 1 and schedule.inner_lanes * stride > 32 else 0,
-            self._scratch_before(len(sizes)) if self.parts > 1 else 0,
-        )
+            self.active = writer.let("active", first < items)
+            self._element(point, writer.let("item", apply("where", self.active, first, items - 1)), self.outer)
+        scratch = self._scratch_before(len(self.reductions)) if self.parts > 1 else 0
+        return Loops(writer.body, writer.sizes, groups * schedule.parts, schedule, scratch)
 
-    def _count(self, name: str, value: int) -> str:
-        return f"({self.writer.count}){self.writer.size(name, value)}"
+    def _count(self, name: str, value: int) -> Value:
+        return self.writer.size(name, value).to(self.writer.count)
 
     def _scratch_before(self, number: int) -> int:
         each = self.kernel.outer_size * self.parts
-        return sum(-(-each * spelling.state_bytes(node) // 16) * 16 for node in self.reductions[:number])
+        return sum(-(-each * state_bytes(node) // 16) * 16 for node in self.reductions[:number])
 
-    def _find_lanes(self, groups: int) -> None:
+    def _find_lanes(self, groups: int) -> Value:
+        """Set this thread's lane and part of a reduction, and return the number of its first outer vector."""
         writer, schedule = self.writer, self.schedule
         across, along = schedule.outer_lanes, schedule.inner_lanes
-        own = "threadIdx.x"
+        block, own = BLOCK.to(writer.count), THREAD.to(writer.count)
         if along > 1:
-            writer.line(f"const u32 lane = threadIdx.x {f'% {along}' if schedule.rows else f'/ {across}'};")
-            own += f" / {along}" if schedule.rows else f" % {across}"
+            self.lane = writer.let("lane", own % along if schedule.rows else own // across)
+            own = own // along if schedule.rows else own % across
         if schedule.parts > 1:
-            writer.line(f"const u32 part = block / {self._count('groups', groups)};")
-            writer.line(f"block %= {self._count('groups', groups)};")
-        writer.line(f"const {writer.count} first = ({writer.count})block * {across * schedule.repeats} + {own};")
+            self.part = writer.let("part", block // self._count("groups", groups))
+            block %= self._count("groups", groups)
+        return writer.let("first", block * (across * schedule.repeats) + own)
 
-    def _independent_threads(self) -> None:
-        writer, schedule = self.writer, self.schedule
-        items = self._count("items", self.items)
-        axes = self.outer
-        if schedule.repeats > 1:
-            self._repeated(items)
-            return
-        with writer.scope(f"if (first < {items})"):
-            writer.line(f"const {writer.count} item = first;")
-            self._element(axes)
-        if self.tail:
-            total = self._count("elements", self.kernel.outer_size)
-            with writer.scope(f"else if (first + {items} * {self.width - 1} < {total})", width=1):
-                writer.line(f"const {writer.count} item = first + {items} * {self.width - 1};")
-                self._element(axes)
-
-    def _repeated(self, items: str) -> None:
+    def _repeated(self, point: Point, first: Value, items: Value) -> None:
         """Several vectors of a map, at the same place along the last axis."""
         writer, schedule, kernel = self.writer, self.schedule, self.kernel
-        self._coordinates("threadIdx.x", [self.last], self.width, outermost=False)
-        self._hoist(kernel.varying(self.outer[:-1]) | kernel.varying(kernel.inner))
+        across = self._count(f"size{self.last}", kernel.shape[self.last] // self.width)
+        point = self._locate(point, THREAD.to(writer.count) % across, [self.last], self.width)
+        self._hoist(point, kernel.varying(self.outer[:-1]) | kernel.varying(kernel.inner), roots_of(kernel.stores))
         ragged = not writer.static or self.items % (schedule.outer_lanes * schedule.repeats)
+        turns = []
+        for turn in range(schedule.repeats):
+            vector = writer.let("vector", first + turn * schedule.outer_lanes)
+            item = (apply("minimum", vector, items - 1) if ragged else vector) // across
+            turns.append((vector, self._locate(point, item, self.outer[:-1], self.width)))
+            writer.load_vectors(turns[-1][1], [] if kernel.inner else roots_of(kernel.stores))
+        for vector, there in turns:
+            with writer.inside(If(vector < items if ragged else constant(True, bool_), [])):
+                self._element(there, vector, ())
 
-        def locate() -> None:
-            writer.line(f"const {writer.count} vector = first + turn * {schedule.outer_lanes};")
-            vector = f"minimum<{writer.count}>(vector, {items} - 1)" if ragged else "vector"
-            across = self._count(f"size{self.last}", kernel.shape[self.last] // self.width)
-            writer.line(f"const {writer.count} item = {vector} / {across};")
-            self._coordinates("item", self.outer[:-1], self.width)
-
-        def work() -> None:
-            if ragged:
-                writer.line(f"if (vector >= {items}) return;")
-            self._element(())
-
-        writer.in_turns(schedule.repeats, [] if kernel.inner else roots_of(kernel.stores), locate, work)
-
-    def _coordinates(self, flat: str, axes: Sequence[int], width: int, outermost: bool = True) -> None:
-        """Split `flat`, a count of vectors, into the coordinates of `axes`."""
+    def _locate(self, point: Point, flat: Value, axes: Sequence[int], lanes: int) -> Point:
+        """The point whose coordinates along `axes` are those of vector number `flat`."""
+        coordinates, flat = {}, self.writer.let("flat", flat)
         for axis in reversed(axes):
-            step = width if axis == self.last else 1
+            step = lanes if axis == self.last else 1
             coordinate = flat
-            if axis != axes[0] or not outermost:
+            if axis != axes[0]:
                 size = self._count(f"size{axis}", max(self.kernel.shape[axis] // step, 1))
-                coordinate, flat = f"{flat} % {size}", f"{flat} / {size}"
-            self.writer.line(f"const {self.writer.index} i{axis} = {coordinate}{f' * {step}' if step > 1 else ''};")
+                coordinate, flat = flat % size, flat // size
+            coordinates[axis] = self.writer.let(f"i{axis}", (coordinate * step).to(self.writer.index))
+        return point.moved(coordinates, lanes)
 
-    def _hoist(self, varying: set[Node], roots: Sequence[Node] | None = None) -> None:
+    def _hoist(self, point: Point, varying: set[Node], roots: Sequence[Node]) -> None:
         """Evaluate, ahead of a loop, what it needs that does not vary in it and waits for no reduction."""
-        known, blocked, ready = self.writer.values, set(varying), []
-        for node in nodes.walk(roots or roots_of(self.kernel.stores), enter=lambda found: found not in known):
-            if node not in known and (node in blocked or node.op == "reduce" or blocked.intersection(node.args)):
+        blocked, ready = set(varying), []
+        for node in filter(point.lacks, nodes.walk(roots, enter=point.lacks)):
+            if node in blocked or node.op == "reduce" or blocked.intersection(node.args):
                 blocked.add(node)
             else:
                 ready.append(node)
-        cost = cost_of(node for node in ready if node not in known)
-        if self.schedule.rows and self.schedule.inner_lanes >= 256 and cost > _WORTH_A_BARRIER:
-            used = {*(roots or ()), *(arg for node in blocked for arg in node.args)}
-            self._in_one_thread(
-                [node for node in ready if node in used and node not in known and node.op != "constant"]
-            )
-        else:
-            self.writer.evaluate(ready)
+        if not (self.schedule.rows and self.schedule.inner_lanes >= 256 and cost_of(ready) > _WORTH_A_BARRIER):
+            self.writer.evaluate(point, ready)
+            return
+        # One thread finds what all of a block's warps would otherwise repeat.
+        used = {*roots, *(arg for node in blocked for arg in node.args)}
+        wanted, alone = [node for node in ready if node in used], point.moved({})
+        with self.writer.inside(once := Once([], [])):
+            self.writer.evaluate(alone, wanted)
+        point.values.update({node: alone.values[node] for node in wanted})
+        once.variables.extend(alone.values[node] for node in wanted if alone.values[node].op == "variable")
 
-    def _in_one_thread(self, wanted: Sequence[Node]) -> None:
-        """Evaluate once, and pass through shared memory, what all of a block's warps would otherwise repeat."""
-        writer = self.writer
-        places = [f"*({spelling.TYPES[node.dtype]}*)((u64*)shared + {number})" for number, node in enumerate(wanted)]
-        self.passed = max(self.passed, 8 * len(wanted))
-        with writer.scope("if (threadIdx.x == 0)"):
-            writer.evaluate(wanted)
-            for node, place in zip(wanted, places):
-                writer.line(f"{place} = {writer.values[node]};")
-        writer.line("__syncthreads();")
-        for node, place in zip(wanted, places):
-            writer.define(node, place)
-        writer.line("__syncthreads();")
-
-    def _element(self, axes: Sequence[int]) -> None:
+    def _element(self, point: Point, item: Value, axes: Sequence[int]) -> None:
         """All the work for one vector of outer elements."""
-        writer, passes = self.writer, self.passes
-        self._coordinates("item", axes, writer.width)
+        writer, schedule, passes = self.writer, self.schedule, self.passes
+        point = self._locate(point, item, axes, point.lanes)
+        leader = self.active and self.active & (self.lane + self.part < 1)
         for number, reductions in enumerate(passes.reductions[: None if self.phase is None else self.phase + 1]):
-            for node in reductions:
-                writer.values[node] = f"r{self.reductions.index(node)}[{'k' if writer.width > 1 else 0}]"
-                writer.line(f"{spelling.reducer(node)} r{self.reductions.index(node)}[{writer.width}];")
+            states = [State(writer.variable("r", node.dtype).detail, node, point.lanes) for node in reductions]
+            point.states.update(zip(reductions, states))
+            self._step("start", states)
             if self.phase in (None, number):
-                self._pass(number)
-                writer.each_lane([f"{writer.values[node]}.settle();" for node in reductions])
+                self._pass(point, number)
+                self._step("settle", states)
             else:
-                self._gather(reductions)
-            self._merge(reductions)
-            if self.phase == number and reductions:
-                with writer.scope("if (active && lane == 0)"):
-                    writer.each_lane([f"{self._partial(node, 'part')} = {writer.values[node]};" for node in reductions])
+                other = writer.variable("other", writer.count)
+                parts = self._count("parts", self.parts)
+                with writer.inside(For(other, self.lane, parts, schedule.inner_lanes, None, [])):
+                    self._step("gather", states, item, other)
+            self._step("share", states if schedule.inner_lanes > 1 else [])
+            if self.active and self.phase == number and reductions:
+                with writer.inside(If(self.active & (self.lane < 1), [])):
+                    self._step("save", states, item, self.part)
                 return
-        leader = ["lane == 0"] * (self.schedule.inner_lanes > 1) + ["part == 0"] * (self.schedule.parts > 1)
-        if passes.outer_stores and (conditions := self.allowed + leader):
-            with writer.scope(f"if ({' && '.join(conditions)})"):
-                writer.store(passes.outer_stores)
+        if passes.outer_stores and leader:
+            with writer.inside(If(leader, [])):
+                writer.store(point, passes.outer_stores)
         else:
-            writer.store(passes.outer_stores)
+            writer.store(point, passes.outer_stores)
 
-    def _merge(self, reductions: Sequence[Node]) -> None:
-        lanes, stride = self.schedule.inner_lanes, 1 if self.schedule.rows else self.schedule.outer_lanes
-        for node in reductions if lanes > 1 else ():
-            self.writer.line(f"merge_lanes<{lanes}, {stride}>(r{self.reductions.index(node)}, shared);")
+    def _step(self, action: Any, states: Iterable[State], *saved: Value) -> None:
+        """The same step for several states. `saved` are the item and the part that have a place in the scratch."""
+        for state in states:
+            place: tuple[Value, ...] = ()
+            if saved:
+                (item, part), number = saved, self.reductions.index(state.node)
+                element = item * state.lanes + Value("lane", (), item.dtype, None, state.lanes)
+                start = self.writer.size(f"partials{number}", self._scratch_before(number))
+                place = start, element * self._count("parts", self.parts) + part
+            self.writer.body.append(Reduce(action, state, place, state.lanes))
 
-    def _partial(self, node: Node, part: str) -> str:
-        """The place in the scratch of one part's state, for lane k of this item."""
-        number, writer = self.reductions.index(node), self.writer
-        element = f"(item * {writer.width} + k)" if writer.width > 1 else "item"
-        start = writer.size(f"partials{number}", self._scratch_before(number))
-        return (
-            f"(({spelling.reducer(node)}*)(scratch + {start}))[{element} * {writer.size('parts', self.parts)} + {part}]"
-        )
-
-    def _gather(self, reductions: Sequence[Node]) -> None:
-        writer, lanes = self.writer, self.schedule.inner_lanes
-        start, parts = "lane" if lanes > 1 else "0", self._count("parts", self.parts)
-        with writer.scope(f"for (u32 other = {start}; other < {parts}; other += {lanes})"):
-            writer.each_lane([f"{writer.values[node]}.merge({self._partial(node, 'other')});" for node in reductions])
-
-    def _pass(self, number: int) -> None:
+    def _pass(self, point: Point, number: int) -> None:
         """One loop over this thread's share of the inner axes."""
         writer, schedule, kernel = self.writer, self.schedule, self.kernel
         stores = self.passes.inner_stores if number == len(self.passes.reductions) - 1 else []
         reductions = self.passes.reductions[number]
         inputs = [arg for node in reductions for arg in node.args]
-        self._hoist(kernel.varying(kernel.inner), [*inputs, *roots_of(stores)])
+        self._hoist(point, kernel.varying(kernel.inner), [*inputs, *roots_of(stores)])
         if number and stores and schedule.threads == 1024:  # Other blocks' long rows need the room in L2.
             of_one_row = (n for n, slot in enumerate(kernel.slots) if all(slot.strides))
             writer.last_use = set(of_one_row).difference(kernel.written)
 
-        def locate(flat: str) -> None:
-            self._coordinates(flat, kernel.inner, writer.width if schedule.rows else 1)
+        def work(flats: Iterable[Value], lanes: int = schedule.width if schedule.rows else point.lanes) -> None:
+            points = [self._locate(point, flat, kernel.inner, lanes) for flat in flats]
+            # The compiler would leave each load behind the last turn's stores, and so only one in flight.
+            for there in points if len(points) > 1 else ():
+                writer.load_vectors(there, [*inputs, *roots_of(stores)])
+            for there in points:
+                writer.evaluate(there, inputs)
+                for node in reductions:
+                    writer.body.append(
+                        Reduce("add", there.states[node], tuple(map(there.values.__getitem__, node.args)), lanes)
+                    )
+                writer.store(there, stores, self.active)
 
-        def work() -> None:
-            writer.evaluate(inputs)
-            each = []
-            for node in reductions:
-                state, text = writer.values[node], ", ".join(writer.values[arg] for arg in node.args)
-                if node.detail == "softmax" and schedule.rows and text.endswith("[k]"):
-                    writer.line(f"{state}.add({text.removesuffix('[k]')});")
-                else:
-                    each.append(f"{state}.add({text});")
-            writer.each_lane(each)
-            writer.store(stores, self.allowed)
+        width = schedule.width if schedule.rows else 1
+        # A block of 1,024 has no registers to spare for several turns' loads.
+        self._walk(work, kernel.inner_size // width, bool(number % 2), bool(stores) and schedule.threads < 1024)
+        if width > 1 and len(kernel.inner) == 1 and (not writer.static or kernel.inner_size % width):
+            flat = writer.variable("single", writer.count)
+            start = self._count("vectors", kernel.inner_size // width) * width + self.lane
+            stop = self._count("length", kernel.inner_size)
+            stop = apply("where", self.part < 1, stop, 0) if schedule.parts > 1 else stop
+            with writer.inside(For(flat, start, stop, schedule.inner_lanes, None, [])):
+                work([flat], 1)
 
-        width, lanes, count = schedule.width if schedule.rows else 1, schedule.inner_lanes, writer.count
-        vectors = kernel.inner_size // width
-        start, end = "lane" if lanes > 1 else "0", self._count("vectors", vectors)
+    def _walk(self, work: Callable[[list[Value]], None], vectors: int, backwards: bool, grouped: bool) -> None:
+        """Call `work` for this thread's share of `vectors`; if `grouped`, for several at a time where it can."""
+        writer, schedule, lanes = self.writer, self.schedule, self.schedule.inner_lanes
+        start, end = self.lane, self._count("vectors", vectors)
         if schedule.parts > 1:
             chunk = self._count("chunk", -(-vectors // (schedule.parts * lanes)) * lanes)
-            start, end = f"part * {chunk} + lane", f"minimum<{count}>((part + 1) * {chunk}, {end})"
-        with writer.scope(""):
-            writer.line(f"const {count} start = {start}, end = {end};")
-            even = writer.static and schedule.parts == 1 and vectors % lanes == 0
-            steps = vectors // lanes if even else f"start < end ? (end - start + {lanes - 1}) / {lanes} : 0"
-            writer.line(f"const {count} steps = {steps};")
-            turns = self._unrolling(vectors // lanes if even else None)
+            start = writer.let("start", self.part * chunk + start)
+            end = writer.let("end", apply("minimum", (self.part + 1) * chunk, end))
+        even = vectors // lanes if writer.static and schedule.parts == 1 and vectors % lanes == 0 else None
+        steps = apply("where", start < end, (end - start + (lanes - 1)) // lanes, 0)
+        steps = writer.let("steps", steps if even is None else constant(even, writer.count))
+        turns = self._unrolling(even)
 
-            def locate_step(step: str) -> None:
+        def loop(first: Value, stop: Value, together: int, unroll: int | None) -> None:
+            step = writer.variable("step", writer.count)
+            with writer.inside(For(step, first, stop, together, unroll, [])):
                 # Every other pass walks backwards: the end of the row is what the cache still holds.
-                writer.line(
-                    f"const {count} flat = start + {f'(steps - 1 - {step})' if number % 2 else step} * {lanes};"
-                )
-                locate("flat")
+                places = [steps - (turn + 1) - step if backwards else step + turn for turn in range(together)]
+                work([start + place * lanes for place in places])
 
-            # A block of 1,024 has no registers to spare.
-            grouped = stores and turns > 1 and schedule.threads < 1024
-            inside = width if schedule.rows else None
-            writer.line(f"{count} step = 0;")
-            if grouped:
-                with writer.scope(f"for (; step + {turns} <= steps; step += {turns})", inside):
-                    writer.in_turns(turns, [*inputs, *roots_of(stores)], lambda: locate_step("(step + turn)"), work)
-            if not (grouped and even and vectors // lanes % turns == 0):
-                writer.line(f"#pragma unroll {1 if grouped else turns}")
-                with writer.scope("for (; step < steps; ++step)", inside):
-                    locate_step("step")
-                    work()
-        if width > 1 and len(kernel.inner) == 1 and (not writer.static or kernel.inner_size % width):
-            start = f"{self._count('vectors', vectors)} * {width}{' + lane' if lanes > 1 else ''}"
-            bound = f"flat < {self._count('length', kernel.inner_size)}{' && part == 0' if schedule.parts > 1 else ''}"
-            with writer.scope(f"for ({count} flat = {start}; {bound}; flat += {lanes})", 1):
-                locate("flat")
-                work()
+        if not grouped or turns == 1:
+            loop(self.zero, steps, 1, turns)
+            return
+        whole = writer.let("whole", steps // turns * turns)
+        loop(self.zero, whole, turns, None)
+        if even is None or even % turns:
+            loop(whole, steps, 1, 1)
 
     def _unrolling(self, steps: int | None) -> int:
         """Enough to keep several loads in flight, unless that makes the code long."""

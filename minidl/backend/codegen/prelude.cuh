@@ -76,18 +76,20 @@ template <class T, int N> INLINE void store_vector(T* p, const T (&x)[N]) {
     for (int k = 0; k < N; ++k) pack.item[k] = x[k];
     *(Pack<T, N>*)p = pack;
 }
-template <bool LAST = false, class Half, int N> INLINE void load_halves(const Half* p, float (&x)[N]) {
-    u32 words[N / 2];
-    load_vector<LAST>((const u32*)p, words);
-#pragma unroll
-    for (int k = 0; k < N / 2; ++k) x[2 * k] = lower(Half(), words[k]), x[2 * k + 1] = upper(Half(), words[k]);
-}
-template <class Half, int N> INLINE void store_halves(Half* p, const float (&x)[N]) {
-    u32 words[N / 2];
-#pragma unroll
-    for (int k = 0; k < N / 2; ++k) words[k] = pair(Half(), x[2 * k], x[2 * k + 1]);
-    store_vector((u32*)p, words);
-}
+#define HALF_VECTORS(Half)                                                                           \
+    template <bool LAST = false, int N> INLINE void load_vector(const Half* p, float (&x)[N]) {      \
+        u32 words[N / 2];                                                                            \
+        load_vector<LAST>((const u32*)p, words);                                                     \
+        _Pragma("unroll") for (int k = 0; k < N / 2; ++k)                                            \
+            x[2 * k] = lower(Half(), words[k]), x[2 * k + 1] = upper(Half(), words[k]);              \
+    }                                                                                                \
+    template <int N> INLINE void store_vector(Half* p, const float (&x)[N]) {                        \
+        u32 words[N / 2];                                                                            \
+        _Pragma("unroll") for (int k = 0; k < N / 2; ++k) words[k] = pair(Half(), x[2 * k], x[2 * k + 1]); \
+        store_vector((u32*)p, words);                                                                \
+    }
+HALF_VECTORS(f16)
+HALF_VECTORS(bf16)
 
 // CUDA's fmax and fmin drop a NaN; these keep it, as NumPy does.
 template <class T> INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }

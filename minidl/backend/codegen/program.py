@@ -6,15 +6,17 @@ import functools
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from minidl.backend.codegen import spelling
-from minidl.backend.codegen.body import Body, write_bodies
-from minidl.backend.codegen.schedule import THREADS, choose
+from minidl.backend.codegen import cuda
+from minidl.backend.codegen.body import write_loops
+from minidl.backend.codegen.loops import Loops
+from minidl.backend.codegen.schedule import THREADS, Schedule, choose
 from minidl.backend.core import dtypes
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer, LateBuffer
 
+Indirect: TypeAlias = Mapping[Buffer, int] | None
 _MOST_WORDS = 4000  # A kernel's parameters may take 32,764 bytes.
 
 
@@ -29,7 +31,7 @@ class Grid(NamedTuple):
 class _Member:
     """One kernel of a program. Its words are its slots' arguments, its scratch address if any, and its sizes."""
 
-    def __init__(self, number: int, work: Launch, processors: int, indirect: Mapping[Buffer, int] | None, alone: bool):
+    def __init__(self, number: int, work: Launch, schedule: Schedule, indirect: Indirect, alone: bool) -> None:
         kernel = work.kernel.collapsed
         self.number, self.name, self.reduces = number, kernel.name, kernel.reduces
         self.format = ""
@@ -38,7 +40,7 @@ class _Member:
         self.sources: list[tuple[int, int, int | None]] = []  # Slot, element size (0 for a number), mailbox word.
         numbers = {}
         for place, (slot, value) in enumerate(zip(kernel.slots, work.arguments, strict=True)):
-            kind, word = spelling.TYPES[slot.dtype], f"word[{len(self.format)}]"
+            kind, word = cuda.TYPES[slot.dtype], f"word[{len(self.format)}]"
             if slot.memory:
                 kind = kind if place in kernel.written else f"const {kind}"
                 mailed = None if indirect is None else indirect.get(value.buffer)
@@ -47,14 +49,12 @@ class _Member:
                 self._add(f"{kind}* __restrict__ p{place}", address or f"pointer<{kind}>({word})", "Q")
                 self.sources.append((place, slot.dtype.itemsize, mailed))
             elif indirect is None:
-                numbers[place], real = f"a{place}", dtypes.is_float(slot.dtype)
+                real = dtypes.is_float(slot.dtype)
                 self._add(f"{kind} a{place}", f"__longlong_as_double({word})" if real else word, "d" if real else "q")
                 self.sources.append((place, 0, None))
             else:
-                numbers[place] = spelling.literal(value, slot.dtype)
-        aligned = _alignment(work)
-        schedule = choose(kernel, aligned, processors)
-        self.bodies = write_bodies(kernel, schedule, aligned, numbers, static=indirect is not None and alone)
+                numbers[place] = value
+        self.bodies = write_loops(kernel, schedule, alignment(work), numbers, static=indirect is not None and alone)
         self.scratch = -(-self.bodies[0].scratch // 256) * 256
         if self.scratch:
             self._add("char* scratch", f"pointer<char>(word[{len(self.format)}])", "Q")
@@ -75,10 +75,12 @@ class _Member:
             "u32 block",
             "void* shared",
             *self.parameters,
-            *(f"{body.size_type} {name}" for name in body.sizes),
+            *(f"{cuda.TYPES[size.dtype]} {size.detail}" for size in body.sizes),
         ]
         arguments = ["block", "shared", *self.arguments, *(f"word[{first + k}]" for k in range(len(body.sizes)))]
-        return "(\n    " + ",\n    ".join(parameters) + f") {{\n{body.text}\n}}\n", ", ".join(arguments)
+        return "(\n    " + ",\n    ".join(
+            parameters
+        ) + f") {{\n{cuda.render(body.body, body.schedule)}\n}}\n", ", ".join(arguments)
 
 
 class Program:
@@ -98,7 +100,7 @@ class Program:
             starts[member], words = words, words + len(member.format)
         # A batch's size is rounded up, so that batches of similar length share their source.
         capacity = min(max(1 << (words - 1).bit_length(), 64), _MOST_WORDS) if batched else max(words, 1)
-        name = spelling.identifier(" ".join(dict.fromkeys(member.name for member in members)))
+        name = cuda.identifier(" ".join(dict.fromkeys(member.name for member in members)))
         heads: list[int] = []
         tables: list[int] = []
         texts = [_template("prelude.cuh"), *([_template("reduce.cuh")] * any(member.reduces for member in members))]
@@ -112,7 +114,7 @@ class Program:
                 tables.append(blocks | which << 32 | starts[member] << 48)
                 blocks += member.bodies[phase].blocks
             bodies = [member.bodies[phase] for member in active]
-            self.launches.append(Grid(f"{name}_{phase}" if phase else name, blocks, bodies[0].threads))
+            self.launches.append(Grid(f"{name}_{phase}" if phase else name, blocks, bodies[0].schedule.threads))
             texts += _entry(self.launches[-1], phase if batched else None, list(functions), bodies, capacity)
         self.source = "\n".join(texts)
         self._header = heads + tables if batched else []
@@ -143,42 +145,32 @@ class Program:
         return self._struct.pack(*words)
 
 
-def generate(kernels: Sequence[Launch], processors: int, indirect: Mapping[Buffer, int] | None = None) -> list[Program]:
-    """The programs for kernels that are independent of each other.
+def generate(
+    kernels: Sequence[Launch], processors: int, indirect: Indirect = None, schedules: Sequence[Schedule] = ()
+) -> list[Program]:
+    """The programs for kernels that are independent of each other, by default with the schedules of `choose`.
 
     In eager mode `indirect` is None: sizes and numbers are arguments, so that few sources serve all shapes. In a plan
     they are constants, and `indirect` gives the mailbox word that holds a buffer's address, or its value.
     """
-    if indirect is not None:
-        return _programs(kernels, processors, indirect)
-    cache = kernels[0].kernel.cache
-    key = (processors, *[(work.kernel, _alignment(work)) for work in kernels])
-    if key not in cache:
-        if len(cache) > 64:
-            cache.clear()
-        cache[key] = _programs(kernels, processors, None)
-    return cache[key]
-
-
-def _alignment(work: Launch) -> tuple[bool, ...]:
-    return tuple(
-        [
-            slot.memory and not (value.buffer.address + value.offset * slot.dtype.itemsize) & 15
-            for slot, value in zip(work.kernel.slots, work.arguments)
-        ]
-    )
-
-
-def _programs(kernels: Sequence[Launch], processors: int, indirect: Mapping[Buffer, int] | None) -> list[Program]:
-    members = [_Member(n, work, processors, indirect, len(kernels) == 1) for n, work in enumerate(kernels)]
+    schedules = schedules or [choose(work.kernel.collapsed, alignment(work), processors) for work in kernels]
+    members = [_Member(n, work, schedules[n], indirect, len(kernels) == 1) for n, work in enumerate(kernels)]
     return [Program(batch) for batch in _batches(members)]
+
+
+def alignment(work: Launch) -> tuple[bool, ...]:
+    """Which slots start on a multiple of 16 bytes."""
+    return tuple(
+        slot.memory and not (value.buffer.address + value.offset * slot.dtype.itemsize) & 15
+        for slot, value in zip(work.kernel.slots, work.arguments)
+    )
 
 
 def _batches(members: Sequence[_Member]) -> Iterator[list[_Member]]:
     batch: list[_Member] = []
     words = 0
     for member in members:
-        if any(body.threads != THREADS for body in member.bodies):
+        if any(body.schedule.threads != THREADS for body in member.bodies):
             yield [member]
             continue
         needed = len(member.format) + 2 * len(member.bodies)
@@ -197,10 +189,10 @@ def _template(name: str) -> str:
 
 
 def _entry(
-    launch: Grid, table: int | None, functions: Sequence[tuple[str, str]], bodies: Sequence[Body], capacity: int
+    launch: Grid, table: int | None, functions: Sequence[tuple[str, str]], bodies: Sequence[Loops], capacity: int
 ) -> list[str]:
     """A launch's device functions, and the kernel that calls them."""
-    shared = max(body.shared for body in bodies)
+    shared = max(cuda.shared_bytes(body) for body in bodies)
     lines = [f"__shared__ u64 shared[{-(-shared // 8)}];" if shared else "void* const shared = nullptr;"]
     calls = [f"{launch.entry}_body{which}({arguments});" for which, (_, arguments) in enumerate(functions)]
     if table is None:

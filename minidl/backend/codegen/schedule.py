@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from minidl.backend.codegen.spelling import state_bytes
 from minidl.backend.core.kernel import Kernel, Slot, footprint
+from minidl.backend.core.nodes import Node
 
 THREADS = 256
 _SMALL = 4096  # Below this many elements, more threads help more than wider accesses do.
@@ -29,6 +29,11 @@ class Schedule(NamedTuple):
         """The size of a block."""
         return self.outer_lanes * self.inner_lanes
 
+    @property
+    def lane_stride(self) -> int:
+        """How far apart the threads of one reduction are."""
+        return 1 if self.rows else self.outer_lanes
+
 
 def is_vectorised(slot: Slot, aligned: bool, width: int) -> bool:
     """Whether `width` neighbours along the last axis can be moved together."""
@@ -36,6 +41,11 @@ def is_vectorised(slot: Slot, aligned: bool, width: int) -> bool:
         return False
     unit = min(width, 16 // slot.dtype.itemsize)
     return all(stride % unit == 0 for stride in (*slot.strides[:-1], *(stride for _, stride in slot.table)))
+
+
+def state_bytes(node: Node) -> int:
+    """At least the size of a reduction's state."""
+    return {"sum": 1, "max": 1, "moments": 4}.get(node.detail, 2) * max(4, *(arg.dtype.itemsize for arg in node.args))
 
 
 def choose(kernel: Kernel, aligned: Sequence[bool], processors: int) -> Schedule:
@@ -74,10 +84,11 @@ def choose(kernel: Kernel, aligned: Sequence[bool], processors: int) -> Schedule
     return schedule._replace(parts=int(min(parts, most)))
 
 
-def closing(parts: int) -> Schedule:
-    """The schedule of a last launch that only merges `parts` partial results for each outer element."""
-    lanes = min(_power_of_two(parts / 2), THREADS)
-    return Schedule(1, THREADS // lanes, lanes, rows=True)
+def closing(schedule: Schedule) -> Schedule:
+    """The schedule of a last launch that only merges the parts' results for each outer element."""
+    threads = THREADS if schedule.threads > 1 else 1
+    lanes = min(_power_of_two(schedule.parts / 2), threads)
+    return Schedule(1, threads // lanes, lanes, rows=True)
 
 
 def _power_of_two(least: float) -> int:

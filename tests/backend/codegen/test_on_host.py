@@ -8,7 +8,7 @@ from backend.codegen.cases import CASES, batches, reductions
 from backend.codegen.host import PROCESSORS, Host, one_source, programs_for
 from backend.codegen.trials import capture
 
-from minidl.backend.codegen.program import _alignment
+from minidl.backend.codegen.program import alignment
 from minidl.backend.codegen.schedule import choose
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no g++")
@@ -46,7 +46,7 @@ def test_the_cases_reach_every_kind_of_schedule():
     reached, widths = set(), set()
     for work in (work for case in CASES for trial in trials_of(case) for work in trial.kernels):
         kernel = work.kernel.collapsed
-        schedule, passes = choose(kernel, _alignment(work), PROCESSORS), kernel.passes
+        schedule, passes = choose(kernel, alignment(work), PROCESSORS), kernel.passes
         kind = "map" if not kernel.inner else "window" if schedule.inner_lanes == 1 else "column"
         kind = "row" if schedule.rows else kind
         features = {
