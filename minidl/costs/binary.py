@@ -29,6 +29,7 @@ class BCE(Cost):
         pos_weight: A factor on the part −y ln σ(x), which broadcasts: a number, or one for each class.
     """
 
+    target_kind = "binary"
     pos_weight: Tensor | None
 
     def __init__(self, pos_weight: Any = None, *, reduction: str = "mean") -> None:
@@ -59,6 +60,8 @@ class SigmoidFocal(Cost):
     `alpha=None` leaves out the first factor.
     """
 
+    target_kind = "binary"
+
     def __init__(self, alpha: float | None = 0.25, gamma: float = 2.0, *, reduction: str = "mean") -> None:
         super().__init__(reduction)
         self.alpha = None if alpha is None else self._number("alpha (or None)", alpha, 0, 1)
@@ -86,6 +89,8 @@ class Hinge(Cost):
     against the rest: y is 1 for the label and −1 elsewhere.
     """
 
+    target_kind = "classes"
+
     def __init__(self, margin: float = 1.0, squared: bool = False, *, reduction: str = "mean") -> None:
         super().__init__(reduction)
         self.margin, self.squared = self._number("margin", margin), squared
@@ -96,7 +101,7 @@ class Hinge(Cost):
         settings = (self.margin, bool(self.squared))
         if len(shape) == 2 and shape[1] > 1 and target.shape in (shape[:1], (shape[0], 1)):
             labels = read_labels(type(self).__name__, shape, target)
-            return self._reduced(
-                _one_against_rest, prediction, position(shape, 1), labels.indices, *settings, indices=2
-            )
+            operands = (position(shape, 1), labels.indices, *settings)
+            reduced = self._reduce(_one_against_rest, prediction, *operands, indices=2)
+            return self._reported(*reduced, prediction, target, shape[1])
         return self._reduced(_hinge, prediction, self._paired(prediction, target), *settings)

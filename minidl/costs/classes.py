@@ -40,6 +40,8 @@ from minidl.tensors.tensor import Tensor, track
 class _ClassCost(Cost):
     """What the costs of scores (N, C, ...) share. One row of scores (C,) counts as a batch of one."""
 
+    target_kind = "classes"
+
     def __init__(self, ignore_index: int, reduction: str) -> None:
         super().__init__(reduction)
         self.ignore_index = operator.index(ignore_index)
@@ -161,7 +163,8 @@ class CrossEntropy(_ClassCost):
         spread = None if weights is None else weights.reshape(-1, *[1] * (scores.ndim - 2))
         smoothing: tuple[Any, ...] = (1.0 - self.label_smoothing, self.label_smoothing / scores.shape[1])
         if target.shape == scores.shape and dtypes.is_float(target.dtype):
-            return self._unbatched(self._of_probabilities(scores, target, spread, *smoothing), prediction)
+            loss = self._unbatched(self._of_probabilities(scores, target, spread, *smoothing), prediction)
+            return self._reported(loss, self._fixed_divisor(scores.shape), scores, target)
         labels, divisor = self._labels(
             scores.shape, scores.dtype, target, weights, "count" if weights is None else "weights"
         )
@@ -173,7 +176,8 @@ class CrossEntropy(_ClassCost):
             smoothing += (compute(_total_weight, weights, dtypes.wide(scores.dtype), axis=(0,)),)
         top, rest, chosen, total = row_statistics(name, scores, labels.indices, None, bool(smoothing), spread)
         operands = (top, rest, chosen, labels.indices, labels.weights, total, *smoothing)
-        return self._unbatched(reduce_rows(name, _cross_entropy, operands, divisor), prediction)
+        loss = self._unbatched(reduce_rows(name, _cross_entropy, operands, divisor), prediction)
+        return self._reported(loss, divisor, scores, target, scores.shape[1])
 
     def _of_probabilities(self, x: Tensor, target: Tensor, weights: Array | None, kept: float, share: float) -> Tensor:
         name, mixture = type(self).__name__, (weights, kept, share, dtypes.wide(x.dtype))
@@ -233,7 +237,8 @@ class Focal(_ClassCost):
             alpha if weights is None else labels.weights,
             exponent(self.gamma),
         )
-        return self._unbatched(reduce_rows(name, _focal, operands, divisor), prediction)
+        loss = self._unbatched(reduce_rows(name, _focal, operands, divisor), prediction)
+        return self._reported(loss, divisor, scores, target, scores.shape[1])
 
 
 def _margin_odds(
@@ -310,7 +315,7 @@ class MarginCrossEntropy(_ClassCost):
         columns = labels.indices - sum(widths[: group.rank]) if group.rank else labels.indices
         top, rest, chosen, _ = row_statistics(name, cosines, columns, scale)
         loss, operands = self._from_statistics(labels.indices, top, rest, chosen, divisor, group)
-        loss = self._unbatched(loss, prediction)
+        loss = self._reported(self._unbatched(loss, prediction), divisor, cosines, target, sum(widths))
         if not return_softmax:
             return loss
         factors = compute(_margin_probabilities, *(one.data if isinstance(one, Tensor) else one for one in operands))

@@ -13,6 +13,7 @@ from minidl.backend.core.layout import Shape
 from minidl.backend.core.nodes import Node
 from minidl.backend.core.operators import Formula
 from minidl.backend.core.scalar import Scalar, argument, as_scalar
+from minidl.costs.reports import report
 from minidl.functional.inputs import require_number
 from minidl.modules.module import Module
 from minidl.tensors.creation import tensor
@@ -31,9 +32,14 @@ class Cost(Module):
     Args:
         reduction: "mean" divides the sum of the terms by how many are not ignored, and "batchmean" by the length of
             axis 0. "sum" does not divide, and "none" returns the terms.
+
+    Attributes:
+        target_kind: "classes" for raw scores against classes, "binary" for logits against yes or no, "identities" for
+            embeddings against classes, "values" for a regression, or None. `Trainer` picks its checks by it.
     """
 
     reduction: str = "mean"
+    target_kind: str | None = None
 
     def __init__(self, reduction: str = "mean") -> None:
         super().__init__()
@@ -67,14 +73,22 @@ class Cost(Module):
         ]
         return self._reduced(formula, prediction, target, *extras)
 
-    def _reduced(self, formula: Formula, prediction: Tensor, *operands: Any, indices: int = 0) -> Tensor:
-        """`formula(prediction, *operands)`, reduced, as one kernel. The first `indices` operands stay integers."""
+    def _reduced(self, formula: Formula, prediction: Tensor, target: Tensor, *operands: Any) -> Tensor:
+        """`formula(prediction, target, *operands)`, reduced, as one kernel."""
+        return self._reported(*self._reduce(formula, prediction, target, *operands), prediction, target)
+
+    def _reduce(self, formula: Formula, prediction: Tensor, *operands: Any, indices: int = 0) -> tuple[Tensor, Any]:
+        """The loss and its divisor. The first `indices` operands stay integers."""
+        scaled = _scaled(formula, indices)
         if self.reduction == "none":
-            return apply(_scaled(formula, indices), (None, prediction, *operands))
-        scale = 1 / self._divisor(prediction.shape)
-        return apply(_scaled(formula, indices), (scale, prediction, *operands), tuple(range(prediction.ndim))).reshape(
-            ()
-        )
+            return apply(scaled, (None, prediction, *operands)), None
+        divisor = self._divisor(prediction.shape)
+        return apply(scaled, (1 / divisor, prediction, *operands), tuple(range(prediction.ndim))).reshape(()), divisor
+
+    def _reported(self, loss: Tensor, divisor: Any, prediction: Tensor, target: Tensor, classes: int = 0) -> Tensor:
+        """`loss`, once it is reported. Every `forward` ends in this."""
+        report(self, loss, divisor, prediction, target, classes)
+        return loss
 
     def _divisor(self, shape: Shape) -> float:
         """What the sum of terms of this shape is divided by, if none is ignored."""

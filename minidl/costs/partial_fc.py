@@ -31,9 +31,9 @@ def _initial_centre(first: Scalar, *stream: Scalar) -> Scalar:
     return 0.01 * random.normal((*stream[:-1], stream[-1].astype(dtypes.int64) + first))
 
 
-def _whole_over_own(index: Scalar, whole: Scalar, dtype: DType) -> Scalar:
+def _own_count(index: Scalar, whole: Scalar, dtype: DType) -> tuple[Scalar, Scalar]:
     own = sum_of((index >= 0).astype(dtype))
-    return where(own == 0, 0, whole / own)
+    return own, where(own == 0, 0, whole / own)
 
 
 class PartialFC(Cost):
@@ -53,6 +53,8 @@ class PartialFC(Cost):
         weight: The centres of the classes `group.share(classes)`. Their first values depend on the seed and the class,
             and not on the number of ranks.
     """
+
+    target_kind = "identities"
 
     def __init__(
         self,
@@ -86,6 +88,11 @@ class PartialFC(Cost):
     def reduction(self, value: str) -> None:
         self.margin.reduction = value
 
+    @property
+    def ignore_index(self) -> int:
+        """The margin's."""
+        return self.margin.ignore_index
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "sample_rate" and not (value := self._number(name, value, 0, 1)):
             raise ValueError("PartialFC needs a sample_rate in (0, 1] but got 0. Use 1 to take all classes.")
@@ -106,11 +113,11 @@ class PartialFC(Cost):
         units = unit_vectors(prediction, (1,), wide)
         counts = group._agree(f"PartialFC({self.in_features}, {self.classes})", len(prediction))
         own = slice(sum(counts[: group.rank]), sum(counts[: group.rank + 1]))
+        whole = collectives.gathered(group._ranks, target.detach(), counts) if group.size > 1 else target
+        labels, divisor = margin._labels((sum(counts), self.classes), wide, whole, name="PartialFC")
+        own_divisor = divisor
         if group.size > 1:
-            target = collectives.gathered(group._ranks, target.detach(), counts)
-        labels, divisor = margin._labels((sum(counts), self.classes), wide, target, name="PartialFC")
-        if group.size > 1:
-            units = self._as_own_mean(units, labels.indices[own], divisor)
+            units, own_divisor = self._as_own_mean(units, labels.indices[own], divisor)
             units = collectives.gathered(group._ranks, units, counts)
 
         local = labels.indices - group.share(self.classes).start
@@ -122,7 +129,7 @@ class PartialFC(Cost):
         chosen = track("PartialFC", exact, [rounded], lambda grad, _: [grad])
         loss, _ = margin._from_statistics(labels.indices, top, rest, chosen, divisor, group)
         if divisor is not None or group.size == 1:
-            return loss
+            return self._reported(loss, own_divisor, prediction, target, self.classes)
         return track("PartialFC", loss.data[own], [loss], lambda grad, _: [group.all_gather(grad)])
 
     def _checked(self, embeddings: Tensor, target: Any) -> Tensor:
@@ -138,15 +145,16 @@ class PartialFC(Cost):
             raise ValueError(f"{name} needs one label for each of {len(embeddings)} rows but got {target.shape}.")
         return target.reshape(len(embeddings))
 
-    def _as_own_mean(self, units: Tensor, labels: Array, divisor: Any) -> Tensor:
-        """`units`, with a gradient that is divided by this rank's divisor in place of that of the whole batch."""
+    def _as_own_mean(self, units: Tensor, labels: Array, divisor: Any) -> tuple[Tensor, Any]:
+        """`units`, whose gradient is divided by this rank's divisor and not the whole batch's; and that divisor."""
         if self.reduction == "mean":
-            factor: Any = Tensor(compute(_whole_over_own, labels, divisor, units.dtype, axis=(0, 1)))
+            own, ratio = compute(_own_count, labels, divisor, units.dtype, axis=(0, 1))
+            factor: Any = Tensor(ratio)
         elif self.reduction == "batchmean":
-            factor = divisor / max(len(units), 1)
+            own, factor = len(units), divisor / max(len(units), 1)
         else:
-            return units
-        return track("PartialFC", units.data, [units], lambda grad, _: [grad * factor])
+            return units, divisor
+        return track("PartialFC", units.data, [units], lambda grad, _: [grad * factor]), own
 
     def _centres(self, labels: Array, dtype: DType) -> tuple[Tensor, Array]:
         """This step's centres, of unit length, and each label's place among them."""

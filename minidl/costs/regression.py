@@ -15,6 +15,8 @@ def _squared_error(x: Scalar, y: Scalar) -> Scalar:
 class MSE(Cost):
     """The squared error (x − y)²."""
 
+    target_kind = "values"
+
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         """The reduced terms."""
         return self._reduced(_squared_error, prediction, self._paired(prediction, target))
@@ -26,6 +28,8 @@ def _absolute_error(x: Scalar, y: Scalar) -> Scalar:
 
 class L1(Cost):
     """The absolute error |x − y|, with slope 0 where they are equal."""
+
+    target_kind = "values"
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         """The reduced terms."""
@@ -45,6 +49,8 @@ class SmoothL1(Cost):
 
     With `reduction="batchmean"` it is the box loss of Detectron.
     """
+
+    target_kind = "values"
 
     def __init__(self, beta: float = 1.0, scale: float = 1.0, *, reduction: str = "mean") -> None:
         super().__init__(reduction)
