@@ -90,6 +90,12 @@ def main() -> None:
         "Cache": _cache(),
         **{f"[{extra}]": _packages(names, f".[{extra}]") for extra, names in _EXTRAS.items()},
     }
+    if _version("nvidia-cudnn-cu12") and _version("nvidia-cudnn-cu13"):
+        lines["Conflict"] = (
+            "nvidia-cudnn-cu12 and nvidia-cudnn-cu13 overwrite each other's files, so the later install serves both. "
+            "Fix: use a PyTorch built for CUDA 13, then pip uninstall nvidia-cudnn-cu12 && "
+            "pip install --force-reinstall --no-deps nvidia-cudnn-cu13"
+        )
     for label, text in lines.items():
         print(f"{label:14} {text}")
 

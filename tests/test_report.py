@@ -31,3 +31,8 @@ def test_the_fix_builds_pycuda_only_if_it_is_missing(extra, monkeypatch, capsys)
     assert lines_without(others, monkeypatch, capsys)[f"[{extra}]"].endswith(f'folder: pip install ".[{extra}]"')
     line = lines_without({"pycuda", *others}, monkeypatch, capsys)[f"[{extra}]"]
     assert line.endswith(f'python tools/build_pycuda.py wheels && pip install wheels/pycuda-*.whl ".[{extra}]"')
+
+
+def test_two_builds_of_cudnn_are_reported_as_a_conflict(monkeypatch, capsys):
+    assert "overwrite each other" in lines_without(set(), monkeypatch, capsys)["Conflict"]
+    assert "Conflict" not in lines_without({"nvidia-cudnn-cu12"}, monkeypatch, capsys)

@@ -9,7 +9,7 @@ from typing import Any
 
 from minidl.backend import cuda, devices
 from minidl.backend.core import dtypes, recording
-from minidl.backend.cuda.collectives import count_gpus
+from minidl.backend.cuda.discovery import count_gpus
 from minidl.distributed import collectives
 from minidl.distributed.lockstep import agree
 from minidl.distributed.ranks import Ranks, launched

@@ -4,6 +4,7 @@ import pytest
 
 import minidl as md
 from minidl.backend import cuda, devices
+from minidl.backend.cuda import discovery
 
 
 @pytest.fixture
@@ -31,6 +32,13 @@ def test_asking_for_an_unusable_gpu_is_an_error(broken_gpu, monkeypatch):
     for ask in (md.get_device, lambda: md.set_device("cuda:0"), lambda: md.zeros(1, device="cuda")):
         with pytest.raises(RuntimeError, match="Update the driver"):
             ask()
+
+
+def test_an_old_driver_is_named_before_pycuda_is_imported(monkeypatch):
+    monkeypatch.setattr(discovery, "driver_present", lambda: True)
+    monkeypatch.setattr(discovery, "driver_version", lambda: 12)
+    with pytest.raises(RuntimeError, match="supports CUDA 12.*Update the driver"):
+        cuda.open_device(7)
 
 
 @pytest.mark.filterwarnings("error")

@@ -110,7 +110,7 @@ class Convolution(Call):
         }[self.role]
         launch(device, Matmul((a, b), (c,), tf32=self.tf32))
         if padded is not weight and self.role == "weight":
-            compute(identity, padded[..., :columns], out=[weight])
+            compute(identity, padded.restride(weight.shape, padded.element_strides), out=[weight])
         if self.role == "input" and not pointwise:
             # Over the axes (batch, channel, *the image's places, *taps).
             between, *places, _ = layout.dense_strides((y.shape[0], *y.shape[2:], width))

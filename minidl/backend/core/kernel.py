@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -107,7 +107,7 @@ class Kernel:
     shape: Shape
     inner: Shape
     slots: tuple[Slot, ...]
-    stores: tuple[Store, ...]
+    stores: tuple[Store, ...] = field(repr=False)  # The rest prints the same in every process.
 
     def __new__(
         cls, names: Iterable[str], shape: Shape, inner: Shape, slots: tuple[Slot, ...], stores: tuple[Store, ...]

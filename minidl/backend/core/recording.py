@@ -5,13 +5,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from minidl.backend.core.call import Work
-    from minidl.backend.core.device import Device
-    from minidl.backend.core.dtypes import DType
-    from minidl.backend.core.view import Buffer, View
+from minidl.backend.core.call import Work
+from minidl.backend.core.dtypes import DType
+from minidl.backend.core.view import Buffer, View
 
 MISSING: Any = object()
 
@@ -22,7 +20,7 @@ class Recorder(Protocol):
     draws: int  # How many random draws it has recorded.
     vote: Callable[[], bool] | None  # Asks other processes whether all will replay it. It is called last, and binds.
 
-    def add(self, device: Device, works: Sequence[Work]) -> None:
+    def add(self, device: Any, works: Sequence[Work]) -> None:
         """Take work in place of running it."""
 
     def read(self, owner: object, name: str) -> None:
@@ -34,7 +32,7 @@ class Recorder(Protocol):
     def guard(self, what: str, getter: Callable[[], Any]) -> None:
         """The recording holds only while `getter` returns what it does now."""
 
-    def late(self, device: Device, key: Any, getter: Callable[[], float]) -> View:
+    def late(self, device: Any, key: Any, getter: Callable[[], float]) -> View:
         """A weak 0-d array that is set to `getter()` before each replay. Equal keys share one."""
 
     def needs_copy(self, buffer: Buffer, dtype: DType) -> bool:
@@ -85,7 +83,7 @@ def guard(what: str, getter: Callable[[], Any]) -> Any:
     return getter()
 
 
-def late(device: Device, key: Any, getter: Callable[[], float]) -> Any:
+def late(device: Any, key: Any, getter: Callable[[], float]) -> Any:
     """An operand for the number `getter()`, which a replay asks for again: a change needs no new recording."""
     return getter() if current.recorder is None else current.recorder.late(device, key, getter)
 

@@ -4,14 +4,9 @@ from __future__ import annotations
 
 from typing import Any, cast
 
-from minidl.backend.core import layout, recording
-from minidl.backend.core.array import Array, from_host
-from minidl.backend.core.dtypes import DTypeLike
-from minidl.backend.core.view import Buffer
+from minidl.backend.core import recording
+from minidl.backend.core.array import Array
 from minidl.backend.cuda import dlpack
-from minidl.backend.cuda.discovery import open_device
-
-_ALIGNMENT = 256
 
 
 class GPUArray(Array):
@@ -47,7 +42,7 @@ class GPUArray(Array):
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             if dl_device[0] != dlpack.CPU or copy is False:
                 raise BufferError(f"An array on {self.buffer.device} cannot be shared with the device {dl_device}.")
-            return self.get().__dlpack__(max_version=max_version)
+            return self.get().__dlpack__(max_version=max_version, copy=True)
         array = self.copy() if copy else self
         if any(step < 0 and size > 1 for size, step in zip(array.shape, array.element_strides)):
             raise BufferError("A reversed view cannot be shared, since PyTorch has no negative strides. Pass a copy.")
@@ -55,7 +50,7 @@ class GPUArray(Array):
         if stream not in (None, -1, 1):  # The default stream is ordered with ours already; -1 asks for no order.
             device.signal(stream)
         return dlpack.export(
-            array.restride(array.shape, tuple(map(abs, array.element_strides))), device.index, max_version
+            array.restride(array.shape, tuple(map(abs, array.element_strides))), device.index, max_version, bool(copy)
         )
 
     def _export(self) -> Any:
@@ -63,43 +58,3 @@ class GPUArray(Array):
         self.buffer.require_memory()
         self.buffer.exported = True
         return self.buffer.device
-
-
-def to_gpu(values: Any, dtype: DTypeLike | None = None, index: int = 0) -> GPUArray:
-    """A copy of host values on the GPU numbered `index`. NumPy's dtypes are kept, and Python floats become float32."""
-    return cast(GPUArray, from_host(values, open_device(index), dtype))
-
-
-def from_dlpack(source: Any) -> GPUArray:
-    """An array that shares the memory of another library's array on a GPU, and keeps it alive."""
-    if isinstance(source, GPUArray):
-        return source.restride(source.shape, source.element_strides)
-    if not hasattr(source, "__dlpack_device__"):
-        raise TypeError(f"from_dlpack needs an array with __dlpack__ but got {type(source).__name__}. Use to_gpu.")
-    kind, index = source.__dlpack_device__()
-    if kind != dlpack.CUDA:
-        raise ValueError(f"from_dlpack needs an array on a CUDA GPU but got DLPack's device type {kind}. Use to_gpu.")
-    recording.refuse("Sharing memory with another library", "Call from_dlpack outside, and pass the result in.")
-    device = open_device(index)
-    with device.context:
-        borrowed = dlpack.consume(source.__dlpack__(stream=device.context.stream.handle))
-    if 0 in borrowed.shape:
-        borrowed.release()
-        return cast(GPUArray, device.empty(borrowed.shape, borrowed.dtype))
-
-    def release() -> None:
-        device.wait()  # The owner may reuse the memory at once, on a stream that does not wait for ours.
-        borrowed.release()
-
-    # Kernels take a buffer's start to be aligned, so it begins at the boundary below the array.
-    size = borrowed.dtype.itemsize
-    low, high = (borrowed.address + reach * size for reach in layout.extent(borrowed.shape, borrowed.strides))
-    start = low - low % _ALIGNMENT
-    buffer = Buffer(device, high - start, _Loan(), start)
-    buffer.exported = True
-    device.context.on_release(buffer.memory, release)
-    return GPUArray(buffer, borrowed.dtype, borrowed.shape, borrowed.strides, (borrowed.address - start) // size)
-
-
-class _Loan:
-    """Stands for memory that another library owns."""

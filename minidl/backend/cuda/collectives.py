@@ -4,19 +4,15 @@ A communicator lasts as long as the process. NCCL would wait for ever to destroy
 whose other ranks have died, and the end of the process frees it all the same.
 """
 
-from __future__ import annotations
-
 import functools
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from minidl._optional import require
 from minidl.backend.calls import Collective
-from minidl.backend.cuda.operations import Operation
-
-if TYPE_CHECKING:
-    from minidl.backend.cuda.device import CudaDevice
+from minidl.backend.cuda.context import Context
+from minidl.backend.cuda.operations import Candidate, Operation
 
 # The values of ncclDataType_t and ncclRedOp_t.
 _TYPES = {"uint8": 1, "int32": 2, "int64": 4, "float32": 7, "float64": 8}
@@ -28,21 +24,8 @@ _DEFAULTS = {
 }
 
 
-def count_gpus() -> int:
-    """How many GPUs this process can use, found without opening any."""
-    try:
-        import pycuda.driver as cuda
-    except ImportError:
-        return 0
-    try:
-        cuda.init()
-        return cuda.Device.count()
-    except cuda.Error:
-        return 0
-
-
 @functools.cache
-def _connect(device: CudaDevice, ranks: Any) -> tuple[Any, Any]:
+def _connect(context: Context, ranks: Any) -> tuple[Any, Any]:
     """NCCL's bindings, and a communicator between the ranks' current GPUs. All ranks get here together."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
@@ -52,14 +35,19 @@ def _connect(device: CudaDevice, ranks: Any) -> tuple[Any, Any]:
         return nccl, nccl.comm_init_rank(ranks.size, nccl.UniqueId.from_buffer(bytearray(name)), ranks.rank)
     except nccl.NCCLError as error:
         raise RuntimeError(
-            f"NCCL could not connect rank {ranks.rank}, on {device}, to the others ({error}). Each rank needs a GPU of "
+            f"NCCL could not connect rank {ranks.rank} to the others ({error}). Each rank needs a GPU of "
             "its own, so start no more on a machine than it has. NCCL_DEBUG=WARN shows NCCL's reasons."
         ) from error
 
 
-def prepare(device: CudaDevice, call: Collective, tune: bool) -> Operation:
-    """The operation for a collective."""
-    nccl, communicator = _connect(device, call.ranks)
+def candidates(context: Context, call: Collective, tune: bool) -> Iterator[Candidate]:
+    """The one way to run a collective."""
+    yield Candidate("NCCL", functools.partial(_operation, context, call))
+
+
+def _operation(context: Context, call: Collective) -> Operation:
+    with context.lock:
+        nccl, communicator = _connect(context, call.ranks)
     (sent,), (received,) = call.inputs, call.outputs
     count = min(sent.shape[0], received.shape[0])  # NCCL counts one rank's piece.
     settings: tuple[int, ...]

@@ -4,18 +4,21 @@ import functools
 import os
 import re
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from minidl._optional import require
 from minidl.backend import cache
+from minidl.backend.cuda.discovery import load_library
 
 # How many sources this process has "compiled", and how many it "loaded" from disk.
 counts: Counter[str] = Counter()
 
 _cubins: dict[tuple[str, str, tuple[str, ...]], bytes] = {}
 _counting = threading.Lock()
+_cores = threading.Semaphore(min(16, os.cpu_count() or 1))
+_compiling: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 _OWN_HEADER = re.compile(r'#\s*include\s*"')
 _HEADER_OPTIONS = ("-I", "--include-path", "-include", "--pre-include")
 
@@ -25,7 +28,10 @@ class CompileError(RuntimeError):
 
 
 def compile_source(source: str, arch: str = "sm_90", options: Sequence[str] = ()) -> bytes:
-    """The cubin for C++17 `source`, which may include CUDA's headers. Threads compile in parallel."""
+    """The cubin for C++17 `source`, which may include CUDA's headers. Threads compile in parallel.
+
+    It is machine code, never PTX, so any driver for CUDA 13 loads it however new NVRTC is.
+    """
     if isinstance(options, str):
         raise TypeError(f"options is a list of strings but got the one string {options!r}. Write [{options!r}].")
     key = (source, arch, tuple(options))
@@ -33,34 +39,33 @@ def compile_source(source: str, arch: str = "sm_90", options: Sequence[str] = ()
         return _compile(*key)  # The user's headers can change while the key does not.
     if key not in _cubins:
         name = cache.entry_name("cubin", *key, version())
-        cubin = cache.read(name)
-        if cubin is None:
-            cubin = _compile(*key)
-            cache.write(name, cubin)
-        else:
-            _count("loaded")
-        _cubins[key] = cubin
+        with _compiling[name]:
+            if (cubin := _cubins.get(key) or cache.read(name)) is None:
+                cache.write(name, cubin := _compile(*key))
+            elif key not in _cubins:
+                _count("loaded")
+            _cubins[key] = cubin
     return _cubins[key]
 
 
 @functools.cache
 def version() -> tuple[int, int, int]:
     """NVRTC's major and minor version, and the size of its library, which tells patch releases apart."""
-    nvrtc = require("cuda.bindings.nvrtc", "cuda")
-    library = require("cuda.pathfinder", "cuda").load_nvidia_dynamic_lib("nvrtc")
-    _, major, minor = nvrtc.nvrtcVersion()
-    return major, minor, os.path.getsize(library.abs_path)
+    path = load_library("nvrtc")
+    _, major, minor = require("cuda.bindings.nvrtc", "cuda").nvrtcVersion()
+    return major, minor, os.path.getsize(path)
 
 
 @functools.cache
 def _include_options() -> list[str]:
     find = require("cuda.pathfinder", "cuda").find_nvidia_header_directory
-    return [f"--include-path={folder}" for folder in (find("cudart"), find("cccl")) if folder]
+    return [f"--include-path={folder}" for folder in dict.fromkeys(map(find, ("cudart", "nvcc", "cccl"))) if folder]
 
 
 def _compile(source: str, arch: str, options: tuple[str, ...]) -> bytes:
     if "\0" in source:
         raise ValueError("CUDA source cannot hold a NUL character. Write it as \\0.")
+    version()  # Which loads the right library.
     nvrtc = require("cuda.bindings.nvrtc", "cuda")
     # NVRTC's own cache lives in the driver, so using it would start CUDA.
     flags = [f"--gpu-architecture={arch}", "--std=c++17", "--no-cache", *options]
@@ -68,7 +73,8 @@ def _compile(source: str, arch: str, options: tuple[str, ...]) -> bytes:
         flags += _include_options()
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"source.cu", 0, [], []))
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        with _cores:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
         if status:
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)

@@ -17,7 +17,7 @@ import pycuda.driver as cuda
 from cuda.bindings import driver
 
 from minidl.backend.cuda import compiler
-from minidl.backend.cuda.discovery import FORKED, INSTALL
+from minidl.backend.cuda.discovery import FORKED, INSTALL, load_library
 
 _push, _pop = driver.cuCtxPushCurrent, driver.cuCtxPopCurrent
 _NON_BLOCKING, _DISABLE_TIMING = 1, 2
@@ -35,11 +35,12 @@ class Context:
     """`with context:` makes the GPU current in this thread, and afterwards whichever one was before.
 
     `lock` guards what threads share beyond the stream: library handles, staging memory and graph capture.
+    `capturing` is taken after it, for a capture and for whatever waits for the whole GPU, which would spoil one.
     """
 
     def __init__(self, index: int) -> None:
         self.forked = False
-        self.lock = threading.RLock()
+        self.lock, self.capturing = threading.RLock(), threading.RLock()
         self._modules: dict[bytes, Any] = {}
         _warm_up(index)
         try:
@@ -53,10 +54,12 @@ class Context:
             ) from error
         self._handle = driver.CUcontext(self._primary.handle)
         self.arch = "sm_{}{}".format(*self.card.compute_capability())
+        self.processors: int = self.card.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
+        self.takes_turns = self.card.compute_capability() >= (9, 0)  # See take_turn in prelude.cuh.
         with self:
             # A blocking stream is ordered with CUDA's default stream, on which PyTorch and CuPy work.
             self.stream = self.make(cuda.Stream)
-            # Nothing runs here, so other threads and libraries carry on while a graph is captured.
+            # Nothing runs here, so other threads can queue work while a graph is captured.
             self.capture_stream = self.new_stream()
 
     def __enter__(self) -> None:
@@ -88,14 +91,18 @@ class Context:
 
     def function(self, cubin: bytes, entry: str) -> Any:
         """A PyCUDA function from machine code, which is loaded once."""
-        with self:
+        with self, self.capturing:
             if cubin not in self._modules:
                 self._modules[cubin] = self.make(cuda.module_from_buffer, cubin)
             return self._modules[cubin].get_function(entry)
 
-    def compile(self, source: str) -> bytes:
+    def compile(self, source: str, arch: str | None = None) -> bytes:
         """Machine code for this GPU."""
-        return compiler.compile_source(source, self.arch)
+        return compiler.compile_source(source, arch or self.arch)
+
+    def kernel(self, source: str, entry: str, arch: str | None = None) -> Any:
+        """A PyCUDA function from source."""
+        return self.function(self.compile(source, arch), entry)
 
     def on_release(self, owner: object, release: Callable[..., Any], *arguments: Any) -> None:
         """Call `release` once `owner` is gone, in whichever thread that happens; not at exit or in a forked child."""
@@ -118,28 +125,24 @@ def _warm_up(index: int) -> None:
     thread.start()
     with contextlib.suppress(ImportError, RuntimeError):
         compiler.version()
-        importlib.import_module(f"{__package__}.matmul").version()
+        load_library("cublasLt")
+        importlib.import_module("nvmath.bindings.cublasLt").get_version()
     thread.join()
 
 
 def _find_card(index: int) -> Any:
-    count, version = cuda.Device.count(), cuda.get_driver_version()
+    count = cuda.Device.count()
     if not 0 <= index < count:
         raise RuntimeError(
             f"Cannot use cuda:{index}: the {count} visible GPUs are numbered from 0. Choose one of them."
         )
     try:
-        needed = compiler.version()[0]
+        compiler.version()
     except (ImportError, RuntimeError) as error:
         raise RuntimeError(f"Cannot use cuda:{index} without NVRTC ({error}). {INSTALL}") from error
-    if version // 1000 < needed:
-        raise RuntimeError(
-            f"Cannot use cuda:{index}: the NVIDIA driver supports CUDA {version // 1000}, but the installed libraries "
-            f"need CUDA {needed}. Update the driver."
-        )
     card = cuda.Device(index)
     if card.compute_capability() < (7, 5):
-        raise RuntimeError(f'Cannot use cuda:{index}: CUDA {needed} does not support the {card.name()}. Use "cpu".')
+        raise RuntimeError(f'Cannot use cuda:{index}: CUDA 13 does not support the {card.name()}. Use "cpu".')
     return card
 
 

@@ -1,24 +1,22 @@
 """Convolutions and their gradients on cuDNN's graph interface."""
 
-from __future__ import annotations
-
 import functools
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from minidl._optional import require
 from minidl.backend.calls import Convolution
 from minidl.backend.core import dtypes, layout
-from minidl.backend.cuda import tuning
-from minidl.backend.cuda.operations import VECTOR_BYTES, Operation, operands
-
-if TYPE_CHECKING:
-    from minidl.backend.cuda.device import CudaDevice
+from minidl.backend.cuda.context import Context
+from minidl.backend.cuda.discovery import load_library
+from minidl.backend.cuda.operations import VECTOR_BYTES, Candidate, Operation
 
 # The frontend opens these by name alone, which finds pip's copies only once they are loaded.
 for _library in ("cudart", "cublasLt", "cudnn"):
-    require("cuda.pathfinder", "cuda").load_nvidia_dynamic_lib(_library)
+    load_library(_library)
+os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", "libcudart.so.13")  # PyTorch may have loaded another.
 cudnn = require("cudnn", "cuda")
 
 _TYPES = {
@@ -34,23 +32,27 @@ _ROLES = {
 }
 # Engines that differ from run to run, or round more than a plain sum of products does.
 _BARRED = ("NONDETERMINISTIC", "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD")
-_UNMARKED = {"weight": "eng17"}  # cuDNN 9.19 gives this Winograd engine no note. With 5 x 5 taps it keeps 3 digits.
 _REFUSALS = (cudnn.cudnnGraphNotSupportedError, RuntimeError)  # The second comes from a descriptor that is refused.
 
 
-def prepare(device: CudaDevice, call: Convolution, tune: bool) -> Operation | None:
-    """The operation for a convolution, or None if cuDNN has no engine for it."""
-    if any(view.address % VECTOR_BYTES for view in operands(call)):
-        return None
-    handle, library = _handle(device), (cudnn.__version__, version())
+def candidates(context: Context, call: Convolution, tune: bool) -> Iterator[Candidate]:
+    """cuDNN's engines: those of its heuristic, and if none can be built, those that it keeps as a last resort."""
+    if any(view.address % VECTOR_BYTES for view in call.operands):
+        return
+    # Not every Winograd engine has a note that says so. They keep about 3 digits, as 16-bit floats and TF32 do.
+    weight = call.as_xwy(*call.operands)[1]
+    trusted = weight.dtype in dtypes.HALVES or call.tf32 or max(call.stride) > 1 or max(weight.shape[2:]) == 1
     for mode in (cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK):
         try:
-            engines = _Engines(handle, call, mode)
+            with context.lock:
+                engines = _Engines(context, call, mode)
         except _REFUSALS:
             continue
-        if operation := tuning.choose(device, call, tune, (*library, mode.name), engines.count, engines.build):
-            return operation
-    return None
+        for rank in range(engines.count):
+            name = f"cuDNN {version()}, {cudnn.__version__}: {mode.name} {rank}"
+            yield Candidate(name, functools.partial(engines.build, rank), trusted)
+        if engines.any_built:
+            return
 
 
 def version() -> int:
@@ -59,21 +61,21 @@ def version() -> int:
 
 
 @functools.cache
-def _handle(device: CudaDevice) -> Any:
+def _handle(context: Context) -> Any:
     return cudnn.create_handle()
 
 
 class _Engines:
     """The engines that one of cuDNN's heuristics offers for a call."""
 
-    def __init__(self, handle: Any, call: Convolution, mode: Any) -> None:
-        dtype = call.outputs[0].dtype
+    def __init__(self, context: Context, call: Convolution, mode: Any) -> None:
+        handle, dtype = _handle(context), call.outputs[0].dtype
         compute = _TYPES[dtypes.wide(dtype)]
         graph = cudnn.pygraph(
             io_data_type=_TYPES[dtype], intermediate_data_type=compute, compute_data_type=compute, handle=handle
         )
         extra = int(len(call.stride) == 1)  # cuDNN needs two spatial axes or three.
-        *inputs, output = [(*view.shape[:2], *[1] * extra, *view.shape[2:]) for view in operands(call)]
+        *inputs, output = [(*view.shape[:2], *[1] * extra, *view.shape[2:]) for view in call.operands]
         method, *ports = _ROLES[call.role]
         tensors = {
             port: graph.tensor(list(shape), list(layout.channels_last(shape)), _TYPES[dtype], name=port)
@@ -98,19 +100,21 @@ class _Engines:
         self.count = graph.get_execution_plan_count()
         self._graph, self._handle, self._selected = graph, handle, -1
         self._uids = [tensor.uid for tensor in (*tensors.values(), result)]
-        self._unmarked = _UNMARKED.get(call.role)
+        self._lock, self.any_built = context.lock, False
         self._workspace_limit = 2**28 + 2 * dtype.itemsize * sum(map(math.prod, (*inputs, output)))
 
     def build(self, rank: int) -> Operation | None:
         """The operation for one engine, or None if it is barred, unsupported or greedy."""
-        try:
-            self._select(rank)
-        except _REFUSALS:
+        with self._lock:
+            try:
+                self._select(rank)
+            except _REFUSALS:
+                return None
+            workspace = self._graph.get_workspace_size()
+        if workspace > self._workspace_limit:
             return None
-        if self._graph.get_plan_name_at_index(rank).partition("_")[0] == self._unmarked:
-            return None
-        workspace = self._graph.get_workspace_size()
-        return Operation(workspace, functools.partial(self._run, rank)) if workspace <= self._workspace_limit else None
+        self.any_built = True
+        return Operation(workspace, functools.partial(self._run, rank))
 
     def _select(self, rank: int) -> None:
         self._graph.build_plan_at_index(rank)  # For a plan that is already built, this only selects it.

@@ -14,33 +14,38 @@ from cuda.bindings import driver
 from minidl.backend.calls import Convolution, Matmul
 from minidl.backend.codegen import generate
 from minidl.backend.core.call import Call, Work
-from minidl.backend.core.device import Device, Plan, Replay, lowered
+from minidl.backend.core.device import Device, Plan, Replay
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.status import Status
 from minidl.backend.core.view import Buffer, View
-from minidl.backend.cuda import operations, plans
+from minidl.backend.cuda import plans
 from minidl.backend.cuda.array import GPUArray
 from minidl.backend.cuda.context import Context, checked
+from minidl.backend.cuda.kernels import launchers
 from minidl.backend.cuda.memory import Pool
-from minidl.backend.cuda.operations import VECTOR_BYTES, Operation
+from minidl.backend.cuda.operations import VECTOR_BYTES
+from minidl.backend.cuda.selection import Selector
 from minidl.backend.cuda.uploads import Uploader
 
-_OPERATIONS_KEPT = 2048
 _CHANNEL_GROUP, _WIDEST_PATCH = 8, 160
 
 
 class CudaDevice(Device):
-    """An NVIDIA GPU. `tuned` counts the calls whose algorithms this process has timed."""
+    """An NVIDIA GPU."""
 
     array_type, status_type = GPUArray, Status
 
     def __init__(self, index: int) -> None:
-        self.index, self.name, self.tuned = index, f"cuda:{index}", 0
+        self.index, self.name = index, f"cuda:{index}"
         self.context = Context(index)
-        self.processors: int = self.context.card.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
+        self.processors = self.context.processors
         self.pool = Pool(self.context, self.name)
         self._uploader = Uploader(self.context, self.pool)
-        self._operations: dict[Any, Operation | None] = {}
+        self.selector = Selector(self.context, self.pool)
+
+    @property
+    def kind(self) -> str:
+        return self.context.arch
 
     def allocate(self, nbytes: int) -> Buffer:
         block = self.pool.take(nbytes)
@@ -84,7 +89,7 @@ class CudaDevice(Device):
         with context:
             ready = cache.get(frozen := tuple(key))
             if ready is None:
-                ready = cache[frozen] = [(one, self.launches(one)) for one in generate(kernels, self.processors)]
+                ready = cache[frozen] = [(one, launchers(context, one)) for one in generate(kernels, self.processors)]
             for program, launches in ready:
                 scratch = self.pool.take(program.scratch) if program.scratch else None
                 parameters = program.pack_words(given, scratch.address if scratch else 0)
@@ -93,51 +98,14 @@ class CudaDevice(Device):
 
     def _run_call(self, call: Call) -> None:
         addresses, context = [], self.context
-        for view in operations.operands(call):
+        for view in call.operands:
             view.buffer.require_memory()
             addresses.append(view.address)
-        with context, context.lock:
-            operation = self.operation(call, tune=False)
-            if operation is not None:
+        with context:
+            operation = self.selector.for_call(call, tune=False)
+            with context.lock:
                 scratch = self.pool.take(operation.scratch) if operation.scratch else None
                 operation.run(addresses, scratch.address if scratch else 0, context.stream)
-                return
-        works, temporaries = self.lowered(call)
-        for buffer in temporaries:
-            self.carve(self.allocate(buffer.nbytes), 0, buffer)
-        for work in works:
-            self.run([work])
-
-    def launches(self, program: Any) -> list[tuple[Any, tuple[int], tuple[int]]]:
-        """For each launch of a generated program: the PyCUDA method that queues it, its grid and its block."""
-        if self not in program.cache:
-            cubin = self.context.compile(program.source)
-            program.cache[self] = [
-                (self.context.function(cubin, entry)._launch_kernel, (blocks,), (threads,))
-                for entry, blocks, threads in program.launches
-                if blocks
-            ]
-        return program.cache[self]
-
-    def operation(self, call: Call, tune: bool) -> Operation | None:
-        """A library's way to run `call`, if it has one. The context must be current and its lock held."""
-        key = (tune, operations.signature(call))
-        try:
-            return self._operations[key]
-        except KeyError:
-            pass
-        if len(self._operations) >= _OPERATIONS_KEPT:
-            del self._operations[next(iter(self._operations))]
-        operation = self._operations[key] = operations.prepare(self, call, tune)
-        return operation
-
-    def lowered(self, call: Call) -> tuple[list[Work], list[Buffer]]:
-        """Simpler work for a call that no library takes, and its temporaries."""
-        works, temporaries = lowered(call)
-        if any(isinstance(work, Call) and operations.signature(work) == operations.signature(call) for work in works):
-            layouts = ", ".join(f"{view.dtype}{view.shape}" for view in operations.operands(call))
-            raise RuntimeError(f"{self} has no algorithm for the {call.name} of {layouts}. Split it into smaller ones.")
-        return works, temporaries
 
     def restate(self, call: Call) -> bool:
         if not isinstance(call, Convolution) or call.groups > 1:
@@ -155,11 +123,14 @@ class CudaDevice(Device):
         return call.only_rectifies and isinstance(call.call, Matmul)
 
     def prepare(self, steps: Sequence[Sequence[Work]], indirect: Sequence[Buffer]) -> tuple[Any, list[int]]:
-        prepared = plans.prepare(self, steps, indirect)
-        return prepared, [step.scratch for step in prepared]
+        tuned = self.selector.tuner.count
+        operations = plans.prepare(self.context, self.selector, steps, indirect)
+        if self.selector.tuner.count > tuned:
+            self.empty_cache()  # Tuning's buffers have sizes that the plan will not ask for.
+        return operations, [operation.scratch for operation in operations]
 
     def load(self, plan: Plan, prepared: Any) -> Replay:
-        return plans.GraphReplay(self, plan, prepared)
+        return plans.GraphReplay(self.context, plan, prepared, self.allocate(8 * (len(plan.movable) + len(plan.late))))
 
     def signal(self, stream: int) -> None:
         """Make another library's stream wait for the work that is queued now."""

@@ -1,24 +1,18 @@
-"""Finding GPUs and opening each one once."""
-
-from __future__ import annotations
+"""Finding NVIDIA's driver and libraries, without starting CUDA."""
 
 import ctypes
 import os
 import sys
-import threading
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-if TYPE_CHECKING:
-    from minidl.backend.cuda.device import CudaDevice
+from minidl._optional import require
 
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 INSTALL = "Install the cuda extra: `make example` in minidl's source folder builds PyCUDA and does so."
 FORKED = (
     "CUDA cannot be used in a process that was forked after CUDA started. "
     'Start workers with multiprocessing.get_context("spawn").'
 )
-
-opened: dict[int, CudaDevice] = {}
-_opening = threading.Lock()
 
 
 def driver_present() -> bool:
@@ -30,39 +24,43 @@ def driver_present() -> bool:
     if sys.platform != "win32" and not os.path.exists("/dev/dxg"):  # WSL has this file for any make of GPU.
         return False
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        ctypes.CDLL(_DRIVER)
     except OSError:
         return False
     return True
 
 
-def open_device(index: int) -> CudaDevice:
-    """The GPU with this number. Raises RuntimeError, with the fix, if it cannot be used."""
-    if any(device.context.forked for device in tuple(opened.values())):
-        raise RuntimeError(FORKED)
-    with _opening:
-        if index not in opened:
-            opened[index] = _open(index)
-        return opened[index]
-
-
-def _open(index: int) -> CudaDevice:
-    if not driver_present():
-        raise RuntimeError(
-            f"Cannot use cuda:{index}: no NVIDIA GPU is visible. Check that nvidia-smi lists one and that "
-            'CUDA_VISIBLE_DEVICES does not hide it, or use the device "cpu".'
-        )
+def driver_version() -> int:
+    """The major version of CUDA that the driver supports. Does not start CUDA."""
+    version = ctypes.c_int()
     try:
-        from minidl.backend.cuda.device import CudaDevice
-    except ImportError as error:
-        raise RuntimeError(f"Cannot use cuda:{index}: {error}. {INSTALL}") from error
-    return CudaDevice(index)
+        ctypes.CDLL(_DRIVER).cuDriverGetVersion(ctypes.byref(version))
+    except OSError as error:
+        raise RuntimeError(f"The NVIDIA driver's library cannot be loaded ({error}). Check nvidia-smi.") from error
+    return version.value // 1000
 
 
-def _after_fork() -> None:
-    for device in opened.values():
-        device.context.forked = True
+def count_gpus() -> int:
+    """How many GPUs this process can use, found without opening any."""
+    try:
+        import pycuda.driver as cuda
+    except ImportError:
+        return 0
+    try:
+        cuda.init()
+        return cuda.Device.count()
+    except cuda.Error:
+        return 0
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_after_fork)
+def load_library(name: str) -> str:
+    """Load one of NVIDIA's libraries, and return its path.
+
+    CUDA 13's comes first, since the bindings would otherwise take one that a PyTorch for CUDA 12 has loaded.
+    """
+    folders = (Path(entry, "nvidia", "cu13", "lib") for entry in sys.path)
+    if folder := next((one for one in folders if (one / f"lib{name}.so.13").exists()), None):
+        # NVRTC looks for its built-ins by name alone.
+        for path in (*folder.glob(f"lib{name}-builtins.so.13*"), folder / f"lib{name}.so.13"):
+            ctypes.CDLL(str(path))
+    return require("cuda.pathfinder", "cuda").load_nvidia_dynamic_lib(name).abs_path

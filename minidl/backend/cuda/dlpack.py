@@ -15,7 +15,8 @@ from minidl.backend.core.view import View
 CPU, CUDA = 1, 2
 _CODES = {dtype: 4 if dtype == dtypes.bfloat16 else "iuf___b".index(dtype.kind) for dtype in dtypes.ALL.values()}
 _DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
-_VERSIONED_HEADER_BYTES = 32  # Version, owner, deleter and flags come before the tensor.
+_READ_ONLY, _IS_COPIED = 1, 2
+_Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 
 
 class _Tensor(ctypes.Structure):
@@ -34,7 +35,17 @@ class _Tensor(ctypes.Structure):
 
 
 class _ManagedTensor(ctypes.Structure):
-    _fields_ = (("tensor", _Tensor), ("owner", ctypes.c_void_p), ("deleter", ctypes.PYFUNCTYPE(None, ctypes.c_void_p)))
+    _fields_ = (("tensor", _Tensor), ("owner", ctypes.c_void_p), ("deleter", _Deleter))
+
+
+class _VersionedTensor(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("owner", ctypes.c_void_p),
+        ("deleter", _Deleter),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
 
 
 def _python_function(name: str, result: Any, *parameters: Any) -> Any:
@@ -44,10 +55,16 @@ def _python_function(name: str, result: Any, *parameters: Any) -> Any:
 _get_name = _python_function("PyCapsule_GetName", ctypes.c_char_p)
 _get_pointer = _python_function("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.c_char_p)
 _set_name = _python_function("PyCapsule_SetName", ctypes.c_int, ctypes.c_char_p)
-_USED = b"used_dltensor"  # A capsule points to its name, so this must outlive it.
+# A capsule points to its name, so these must outlive it.
+_USED = {b"dltensor": b"used_dltensor", b"dltensor_versioned": b"used_dltensor_versioned"}
 
 
-def export(view: View, index: int, max_version: tuple[int, int] | None) -> Any:
+def _contents(capsule: Any) -> Any:
+    name = _get_name(capsule)
+    return (_ManagedTensor if name == b"dltensor" else _VersionedTensor).from_address(_get_pointer(capsule, name))
+
+
+def export(view: View, index: int, max_version: tuple[int, int] | None, copied: bool = False) -> Any:
     """A capsule for a view on GPU `index`, which keeps the buffer alive.
 
     NumPy makes it, as if for host memory that it never reads, and then the device and type are corrected. A deleter
@@ -63,9 +80,10 @@ def export(view: View, index: int, max_version: tuple[int, int] | None) -> Any:
     }
     disguised = np.asarray(SimpleNamespace(__array_interface__=interface, buffer=view.buffer))
     capsule = disguised.__dlpack__() if max_version is None else disguised.__dlpack__(max_version=max_version)
-    name = _get_name(capsule)
-    tensor = _Tensor.from_address(_get_pointer(capsule, name) + (0 if name == b"dltensor" else _VERSIONED_HEADER_BYTES))
-    tensor.device_type, tensor.device_id, tensor.code = CUDA, index, _CODES[view.dtype]
+    managed = _contents(capsule)
+    managed.tensor.device_type, managed.tensor.device_id, managed.tensor.code = CUDA, index, _CODES[view.dtype]
+    if copied and isinstance(managed, _VersionedTensor):
+        managed.flags |= _IS_COPIED
     return capsule
 
 
@@ -76,14 +94,23 @@ class Borrowed(NamedTuple):
     dtype: DType
     shape: Shape
     strides: Shape
+    read_only: bool
     release: Callable[[], None]
+
+
+def borrow(source: Any, stream: int | None) -> Borrowed:
+    """Ask another library for its array, ready for work on `stream`."""
+    try:
+        capsule = source.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # The protocol's way to find a producer from before version 1.
+        capsule = source.__dlpack__(stream=stream)
+    return consume(capsule)
 
 
 def consume(capsule: Any) -> Borrowed:
     """Take over the array in a capsule."""
-    pointer = _get_pointer(capsule, b"dltensor")
-    managed = _ManagedTensor.from_address(pointer)
-    tensor = managed.tensor
+    managed = _contents(capsule)
+    pointer, tensor = ctypes.addressof(managed), managed.tensor
     dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
     if dtype is None:
         raise TypeError(
@@ -97,5 +124,8 @@ def consume(capsule: Any) -> Borrowed:
     strides = (
         tuple(tensor.strides[axis] for axis in range(tensor.ndim)) if tensor.strides else layout.dense_strides(shape)
     )
-    _set_name(capsule, _USED)
-    return Borrowed(address, dtype, shape, strides, lambda: managed.deleter(pointer) if managed.deleter else None)
+    _set_name(capsule, _USED[_get_name(capsule)])
+    read_only = bool(getattr(managed, "flags", 0) & _READ_ONLY)
+    return Borrowed(
+        address, dtype, shape, strides, read_only, lambda: managed.deleter(pointer) if managed.deleter else None
+    )

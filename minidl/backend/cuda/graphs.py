@@ -1,5 +1,6 @@
 """Capturing queued work as a CUDA graph, and timing work on the GPU's clock."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -18,25 +19,37 @@ class Graph:
 
     def __init__(self, context: Context, jobs: Sequence[Job], after: Sequence[Sequence[int]] | None = None) -> None:
         self._stream = driver.CUstream(context.stream.handle)
-        stream = context.capture_stream
-        with context, context.lock:
-            # In relaxed mode a library may load a kernel, and the garbage collector release memory, meanwhile.
-            mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            checked(driver.cuStreamBeginCapture(stream.handle, mode))
+        with context, context.lock, context.capturing:
+            graph = _capture(context.capture_stream, jobs, after)
             try:
-                try:
-                    _queue(stream, jobs, after)
-                finally:
-                    status, graph = driver.cuStreamEndCapture(stream.handle)
-                self._executable = checked(driver.cuGraphInstantiate(checked((status, graph)), 0))
+                self._executable = checked(driver.cuGraphInstantiate(graph, 0))
             finally:
-                if graph is not None:
-                    driver.cuGraphDestroy(graph)
+                driver.cuGraphDestroy(graph)
         context.on_release(self, driver.cuGraphExecDestroy, self._executable)
 
     def launch(self) -> None:
         """Queue the graph on the device's stream. The context must be current."""
         checked(driver.cuGraphLaunch(self._executable, self._stream))
+
+
+def _capture(stream: Any, jobs: Sequence[Job], after: Sequence[Sequence[int]] | None, tries: int = 8) -> Any:
+    """Another library's thread spoils a capture by waiting for the whole GPU, so it is tried again."""
+    # In relaxed mode a library may load a kernel, and the garbage collector release memory, meanwhile.
+    checked(driver.cuStreamBeginCapture(stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    failure = None
+    try:
+        _queue(stream, jobs, after)
+    except BaseException as error:
+        failure = error
+    status, graph = driver.cuStreamEndCapture(stream.handle)
+    if status and tries > 1 and isinstance(failure, Exception | None):
+        time.sleep(0.01)
+        return _capture(stream, jobs, after, tries - 1)
+    if failure is None:
+        return checked((status, graph))
+    if not status:
+        driver.cuGraphDestroy(graph)
+    raise failure
 
 
 def _queue(stream: Any, jobs: Sequence[Job], after: Sequence[Sequence[int]] | None) -> None:
@@ -53,8 +66,10 @@ def _queue(stream: Any, jobs: Sequence[Job], after: Sequence[Sequence[int]] | No
     _continue_from(stream, [node for number, nodes in enumerate(tails) if number not in awaited for node in nodes])
 
 
-def start_early(stream: Any) -> None:
+def start_early(context: Context, stream: Any) -> None:
     """Let the next kernel that is captured start while those before it still run. It must wait for them itself."""
+    if stream is not context.capture_stream or not context.takes_turns:
+        return
     nodes = _last_nodes(stream)
     kinds = {checked(driver.cuGraphNodeGetType(node)) for node in nodes}
     if kinds == {driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL}:

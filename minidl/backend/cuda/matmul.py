@@ -3,28 +3,27 @@
 cuBLASLt's matrices are column-major, so it is asked for transpose(c) = transpose(b) @ transpose(a): its A is our b.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from minidl._optional import require
-from minidl.backend.calls import Matmul
+from minidl.backend.calls import Fused, Matmul
 from minidl.backend.core import dtypes
 from minidl.backend.core.view import View
-from minidl.backend.cuda import tuning
-from minidl.backend.cuda.operations import VECTOR_BYTES, Operation
+from minidl.backend.cuda.context import Context
+from minidl.backend.cuda.discovery import load_library
+from minidl.backend.cuda.operations import VECTOR_BYTES, Candidate, Operation
 
-if TYPE_CHECKING:
-    from minidl.backend.cuda.device import CudaDevice
-
+load_library("cublasLt")
 lt = require("nvmath.bindings.cublasLt", "cuda")
 
+_ALGORITHMS = 8
 _WORKSPACE_BYTES = 2**25  # What NVIDIA recommends from Hopper on.
 # The values of cudaDataType, cublasComputeType_t and cublasStatus_t.
 _TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
@@ -33,17 +32,24 @@ _INVALID_VALUE, _NOT_SUPPORTED = 7, 15
 _ONE_AND_ZERO = {dtype: np.array([1, 0], dtype) for dtype in (dtypes.float32, dtypes.float64)}
 
 
-def prepare(device: CudaDevice, call: Matmul, tune: bool) -> Operation | None:
-    """The operation for a product, or None if cuBLASLt has no algorithm for it."""
-    vectors = (*call.inputs[2:], *call.outputs[1:])
+def candidates(context: Context, call: Any, tune: bool) -> Iterator[Candidate]:
+    """cuBLASLt's algorithms for a product, which may be followed by a ReLU."""
+    relu = isinstance(call, Fused)
+    if relu:
+        if not call.only_rectifies or not isinstance(call.call, Matmul) or call.outputs[0].shape[0] > 1:
+            return
+        product, rectified = call.outputs
+        call = replace(call.call, outputs=(product.moved(rectified.buffer, rectified.offset),))
     # The heuristic cannot be told a vector's alignment.
-    if any(view.address % VECTOR_BYTES or (view.element_strides != (1,) and view.shape != (1,)) for view in vectors):
-        return None
+    vector = call.sums if call.bias is None else call.bias
+    if vector is not None and (vector.address % VECTOR_BYTES or (1,) not in (vector.element_strides, vector.shape)):
+        return
     # Only a transposed factor can be summed. Where the result is a vector, some algorithms leave sums unwritten.
-    if len(call.outputs) == 2 and (_is_row_major(call.inputs[0]) or 1 in call.outputs[0].shape[1:]):
-        return None
-    product = _Product(device, call)
-    return tuning.choose(device, call, tune, version(), *product.algorithms(tuning.CANDIDATES if tune else 1))
+    if call.sums is not None and (_is_row_major(call.inputs[0]) or 1 in call.outputs[0].shape[1:]):
+        return
+    with context.lock:
+        found = _Product(context, call, relu).algorithms(_ALGORITHMS if tune else 1)
+    yield from found
 
 
 def version() -> int:
@@ -52,30 +58,30 @@ def version() -> int:
 
 
 @functools.cache
-def _handle(device: CudaDevice) -> int:
+def _handle(context: Context) -> int:
     return lt.create()
 
 
 class _Product:
     """cuBLASLt's description of one call."""
 
-    def __init__(self, device: CudaDevice, call: Matmul) -> None:
+    def __init__(self, context: Context, call: Matmul, relu: bool) -> None:
         a, b, c = *call.inputs[:2], call.outputs[0]
         scale = dtypes.wide(a.dtype)
         tf32 = call.tf32 and a.dtype == dtypes.float32
         compute = _COMPUTE_64F if scale == dtypes.float64 else _COMPUTE_TF32 if tf32 else _COMPUTE_32F
-        self._handle = _handle(device)
+        self._handle = _handle(context)
         self._one = _ONE_AND_ZERO[scale].ctypes.data
         self._zero = self._one + scale.itemsize
         self._description = lt.matmul_desc_create(compute, _TYPES[scale])
         self._layouts = [_layout(view) for view in (b, a, c)]
         self._preference = _preference(b, a, c)
-        device.context.on_release(self, _destroy, self._description, self._layouts, self._preference)
+        context.on_release(self, _destroy, self._description, self._layouts, self._preference)
 
-        biased, summed = len(call.inputs) == 3, len(call.outputs) == 2
-        self._result = len(call.inputs)  # Places among the addresses.
+        biased, summed = call.bias is not None, call.sums is not None
+        self._result = -2 if summed else -1  # Places among the addresses.
         self._vector = 2 if biased else 3 if summed else None
-        epilogue = "BGRADB" if summed else "_".join(["RELU"] * call.relu + ["BIAS"] * biased) or "DEFAULT"
+        epilogue = "BGRADB" if summed else "_".join(["RELU"] * relu + ["BIAS"] * biased) or "DEFAULT"
         self._set(lt.MatmulDescAttribute.TRANSA, ctypes.c_int32(not _is_row_major(b)))
         self._set(lt.MatmulDescAttribute.TRANSB, ctypes.c_int32(not _is_row_major(a)))
         self._set(lt.MatmulDescAttribute.EPILOGUE, ctypes.c_uint32(lt.Epilogue[epilogue]))
@@ -89,8 +95,8 @@ class _Product:
     def _set(self, attribute: int, value: Any) -> None:
         lt.matmul_desc_set_attribute(self._description, attribute, *_by_pointer(value))
 
-    def algorithms(self, wanted: int) -> tuple[int, Any]:
-        """How many algorithms the heuristic offers, and a function from a rank to its operation."""
+    def algorithms(self, wanted: int) -> list[Candidate]:
+        """Those that the heuristic offers."""
         results, found = np.zeros(wanted, lt.matmul_heuristic_result_dtype), ctypes.c_int32(0)
         problem = (self._handle, self._description, *self._layouts, self._layouts[2], self._preference)
         try:
@@ -100,14 +106,13 @@ class _Product:
                 raise
             found.value = 0
 
-        def build(rank: int) -> Operation | None:
-            if results["state"][rank]:
-                return None
+        usable = []
+        for rank in np.flatnonzero(results["state"][: found.value] == 0):
             workspace = int(results["workspace_size"][rank])
             algorithm = lt.MatmulAlgo.from_data(results["algo"][rank : rank + 1].copy())
-            return Operation(workspace, functools.partial(self._run, algorithm, workspace))
-
-        return found.value, build
+            build = functools.partial(Operation, workspace, functools.partial(self._run, algorithm, workspace))
+            usable.append(Candidate(f"cuBLASLt {version()}: {rank}", build))
+        return usable
 
     def _run(self, algorithm: Any, workspace: int, addresses: Sequence[int], scratch: int, stream: Any) -> None:
         if self._vector and addresses[self._vector] != self._pointer:

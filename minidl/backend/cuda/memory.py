@@ -80,7 +80,7 @@ class Pool:
     def trim(self) -> None:
         """Hand every shelved block back to the driver."""
         # The lock keeps this from waiting for the whole GPU while another thread captures a graph.
-        with self._context, self._context.lock:
+        with self._context, self._context.capturing:
             unused = []
             for size, shelf in self._shelves.copy().items():
                 try:

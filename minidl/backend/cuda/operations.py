@@ -1,52 +1,60 @@
-"""The interface between the device and the code for each type of call."""
-
-from __future__ import annotations
+"""What a provider offers the device: candidates, each of which builds an operation that runs one kind of call."""
 
 import importlib
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 from minidl.backend.core.call import Call
-from minidl.backend.core.view import View
 
-if TYPE_CHECKING:
-    from minidl.backend.cuda.device import CudaDevice
-
-# For each type of call, the module of this package that runs it. It is imported on first use, and defines
-# `prepare(device, call, tune) -> Operation | None`, where None asks for the call to be lowered to simpler work.
-# `prepare` may depend on no more than the call's `signature`. It and `Operation.run` are called with the device's
-# context current and its lock held.
-MODULES = {"Matmul": "matmul", "Convolution": "convolution", "RawKernel": "raw_kernel"}
-MODULES |= {"Argsort": "sorting", "Scan": "sorting", "Collective": "collectives"}
+# For each kind of call, the modules of this package that define `candidates(context, call, tune)`, best guess first.
+# They are imported on first use, and may depend on no more than the call's `signature`. They run in any thread, with
+# the context current, and take its lock around a library's handle.
+PROVIDERS = {
+    "Argsort": ("sorting",),
+    "Collective": ("collectives",),
+    "Convolution": ("convolution",),
+    "Fused": ("matmul",),
+    "Matmul": ("matmul",),
+    "RawKernel": ("raw_kernel",),
+    "Scan": ("sorting",),
+}
 
 VECTOR_BYTES = 16  # No kernel needs more alignment than this.
 
 
 class Operation(NamedTuple):
-    """A call made ready for any addresses.
+    """Work made ready for any addresses.
 
     `run(addresses, scratch, stream)` queues it on a PyCUDA stream, which may be capturing a graph. It gets the
-    addresses of the inputs followed by the outputs, and that of `scratch` bytes to use as it likes.
+    addresses of the operands, and that of `scratch` bytes to use as it likes. The context's lock is held.
     """
 
     scratch: int
     run: Callable[[Sequence[int], int, Any], None]
 
 
-def prepare(device: CudaDevice, call: Call, tune: bool) -> Operation | None:
-    """The operation for a call; if `tune`, the fastest that can be found."""
-    kind = type(call).__name__
-    if kind not in MODULES:
-        raise NotImplementedError(f"{device} cannot run {kind} calls. Move the operands to the CPU.")
-    return importlib.import_module(f"{__package__}.{MODULES[kind]}").prepare(device, call, tune)
+class Candidate(NamedTuple):
+    """One way to do some work. `build` gives None if it cannot be used, and `name` is the same in every process.
+
+    Unless it is `trusted`, it is used only once its result has matched that of one that is.
+    """
+
+    name: str
+    build: Callable[[], Operation | None]
+    trusted: bool = True
+
+
+Offer: TypeAlias = Callable[[], Iterator[Candidate]]
+
+
+def offers(context: Any, call: Call, tune: bool) -> list[Offer]:
+    """For each provider, a function that lists its candidates for `call`."""
+    modules = [importlib.import_module(f"{__package__}.{name}") for name in PROVIDERS.get(type(call).__name__, ())]
+    return [partial(module.candidates, context, call, tune) for module in modules]
 
 
 def signature(call: Call) -> tuple[Any, ...]:
     """All of a call but where its operands are. An unplanned buffer counts as aligned, as it will be."""
-    layouts = [(view.dtype, view.shape, view.element_strides, view.address % VECTOR_BYTES) for view in operands(call)]
+    layouts = [(view.dtype, view.shape, view.element_strides, view.address % VECTOR_BYTES) for view in call.operands]
     return call.settings, len(call.inputs), *layouts
-
-
-def operands(call: Call) -> tuple[View, ...]:
-    """The inputs followed by the outputs."""
-    return (*call.inputs, *call.outputs)

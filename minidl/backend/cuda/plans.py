@@ -1,132 +1,67 @@
 """Compiled steps: preparing their kernels and library calls, and replaying them as one CUDA graph."""
 
-from __future__ import annotations
-
 import os
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import resources
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from minidl.backend.codegen import generate
-from minidl.backend.core.call import Call, Work
+from minidl.backend.core.call import Call
 from minidl.backend.core.device import Plan, Replay
 from minidl.backend.core.view import Buffer
-from minidl.backend.cuda.graphs import Graph, Job, start_early, time_jobs
-from minidl.backend.cuda.memory import aligned
-from minidl.backend.cuda.operations import operands
-
-if TYPE_CHECKING:
-    from minidl.backend.cuda.device import CudaDevice
+from minidl.backend.cuda import kernels
+from minidl.backend.cuda.context import Context
+from minidl.backend.cuda.graphs import Graph, Job, time_jobs
+from minidl.backend.cuda.operations import Operation
+from minidl.backend.cuda.selection import Selector
 
 _MAILBOX_SOURCE = resources.files("minidl.backend.cuda").joinpath("mailbox.cu").read_text()
 _LETTER_BYTES = 63 * 8  # The words of a Letter in mailbox.cu.
 
 
-class Step(NamedTuple):
-    """`queue(scratch, mailbox, stream)` queues a step, given a buffer of `scratch` bytes and the mailbox's address."""
+def prepare(
+    context: Context, selector: Selector, steps: Sequence[Sequence[Any]], indirect: Sequence[Buffer]
+) -> list[Operation]:
+    """Find each step's operation. Threads compile side by side, and take turns to tune."""
+    words = {buffer: number for number, buffer in enumerate(indirect)}
 
-    scratch: int
-    queue: Callable[[Buffer, int, Any], None]
+    def select(works: Sequence[Any]) -> Operation:
+        with context:
+            if isinstance(works[0], Call):
+                return selector.for_call(works[0], tune=True)
+            return selector.for_kernels(works, words)
 
-
-def prepare(device: CudaDevice, steps: Sequence[Sequence[Work]], indirect: Sequence[Buffer]) -> list[Step]:
-    """Compile the steps' kernels in other threads, while this one sets up and tunes the library calls."""
-    tuned = device.tuned
-    with device.context, ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
-        preparer = _Preparer(device, indirect, threads)
-        calls_last = sorted(range(len(steps)), key=lambda number: isinstance(steps[number][0], Call))
-        prepared = {number: preparer.step(steps[number]) for number in calls_last}
-        preparer.finish()
-    if device.tuned > tuned:
-        device.empty_cache()  # Tuning's buffers have sizes that the plan will not ask for.
-    return [prepared[number] for number in range(len(steps))]
-
-
-class _Preparer:
-    def __init__(self, device: CudaDevice, indirect: Sequence[Buffer], threads: ThreadPoolExecutor) -> None:
-        self._device, self._threads = device, threads
-        self._words = {buffer: number for number, buffer in enumerate(indirect)}
-        self._compiling: dict[str, Future[bytes]] = {}
-        self._programs: list[Any] = []
+    threads = ThreadPoolExecutor(4 * min(16, os.cpu_count() or 1))  # Many of them only wait for their turn.
+    try:
         if indirect:
-            self._compile(_MAILBOX_SOURCE)
-
-    def step(self, works: Sequence[Work]) -> Step:
-        return self._call(works[0]) if isinstance(works[0], Call) else self._kernels(list(works))
-
-    def finish(self) -> None:
-        for future in self._compiling.values():
-            future.result()
-        for program in self._programs:
-            self._device.launches(program)
-
-    def _compile(self, source: str) -> None:
-        if source not in self._compiling:
-            self._compiling[source] = self._threads.submit(self._device.context.compile, source)
-
-    def _kernels(self, kernels: list[Any]) -> Step:
-        device = self._device
-        programs = generate(kernels, device.processors, self._words)
-        takes_turns = device.context.card.compute_capability() >= (9, 0)  # See take_turn in prelude.cuh.
-        self._programs += programs
-        for program in programs:
-            self._compile(program.source)
-
-        def queue(scratch: Buffer, mailbox: int, stream: Any) -> None:
-            for program in programs:
-                parameters = program.pack(kernels, scratch.address, mailbox)
-                for launch, grid, block in device.launches(program):
-                    if takes_turns:
-                        start_early(stream)
-                    launch(grid, block, parameters, 0, stream)
-
-        return Step(max((program.scratch for program in programs), default=0), queue)
-
-    def _call(self, call: Call) -> Step:
-        with self._device.context.lock:
-            operation = self._device.operation(call, tune=True)
-        if operation is None:
-            return self._lowered(call)
-
-        def queue(scratch: Buffer, mailbox: int, stream: Any) -> None:
-            operation.run([view.address for view in operands(call)], scratch.address, stream)
-
-        return Step(operation.scratch, queue)
-
-    def _lowered(self, call: Call) -> Step:
-        device = self._device
-        works, temporaries = device.lowered(call)
-        parts = [self.step([work]) for work in works]
-        starts = [aligned(max((part.scratch for part in parts), default=0))]  # The parts share the bytes before these.
-        for buffer in temporaries:
-            starts.append(starts[-1] + aligned(buffer.nbytes))
-
-        def queue(scratch: Buffer, mailbox: int, stream: Any) -> None:
-            for buffer, start in zip(temporaries, starts):
-                device.carve(scratch, start, buffer)
-            for part in parts:
-                part.queue(scratch, mailbox, stream)
-
-        return Step(starts[-1], queue)
+            threads.submit(context.compile, _MAILBOX_SOURCE)
+        pure = [number for number, works in enumerate(steps) if works[0].pure]  # Collectives connect in this thread.
+        pure.sort(key=lambda number: isinstance(steps[number][0], Call))
+        futures = {number: threads.submit(select, steps[number]) for number in pure}
+        return [futures[number].result() if number in futures else select(works) for number, works in enumerate(steps)]
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 class GraphReplay(Replay):
     """A plan as one CUDA graph. What changes between runs is read from a mailbox of 8-byte words on the GPU."""
 
-    def __init__(self, device: CudaDevice, plan: Plan, steps: list[Step]) -> None:
-        self._context, self._plan = device.context, plan  # The plan keeps alive the memory that the graph points to.
-        self._mailbox = device.allocate(8 * (len(plan.movable) + len(plan.late)))
-        if self._mailbox.nbytes:
-            self._post = self._context.function(self._context.compile(_MAILBOX_SOURCE), "set_mailbox")._launch_kernel
-        self._jobs: list[Job] = [
-            partial(step.queue, scratch, self._mailbox.address)
-            for step, scratch in zip(steps, plan.scratch, strict=True)
-        ]
+    def __init__(self, context: Context, plan: Plan, operations: list[Operation], mailbox: Buffer) -> None:
+        # The plan keeps alive the memory that the graph points to.
+        self._context, self._plan, self._mailbox = context, plan, mailbox
+        if mailbox.nbytes:
+            self._post = context.kernel(_MAILBOX_SOURCE, "set_mailbox")._launch_kernel
+        words = {buffer: mailbox.address + 8 * number for number, buffer in enumerate((*plan.movable, *plan.late))}
+        self._jobs: list[Job] = []
+        for works, operation, scratch in zip(plan.steps, operations, plan.scratch, strict=True):
+            first, launches = works[0], [work for work in works if not isinstance(work, Call)]
+            views = first.operands if isinstance(first, Call) else [view for view, _ in kernels.operands(launches)]
+            addresses = [words.get(view.buffer) or view.address for view in views]
+            self._jobs.append(partial(operation.run, addresses, scratch.address))
         self._graph = Graph(self._context, self._jobs, plan.after)
         self._lock = threading.Lock()
         self._sent = b""

@@ -1,26 +1,26 @@
 """Launching a user's own kernel, after checking its arguments against the compiled parameters."""
 
-from __future__ import annotations
-
 import functools
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pycuda.driver as cuda
 from cuda.bindings import driver
 
 from minidl.backend.calls import RawKernel
-from minidl.backend.cuda.context import checked
-from minidl.backend.cuda.operations import Operation
-
-if TYPE_CHECKING:
-    from minidl.backend.cuda.device import CudaDevice
+from minidl.backend.cuda.context import Context, checked
+from minidl.backend.cuda.operations import Candidate, Operation
 
 
-def prepare(device: CudaDevice, call: RawKernel, tune: bool) -> Operation:
-    """The operation for one launch."""
-    function, parameters = _load(device, call.cubin, call.symbol)
+def candidates(context: Context, call: RawKernel, tune: bool) -> Iterator[Candidate]:
+    """The one way to run a launch."""
+    yield Candidate("raw", functools.partial(_operation, context, call))
+
+
+def _operation(context: Context, call: RawKernel) -> Operation:
+    with context.capturing:
+        function, parameters = _load(context, call.cubin, call.symbol)
     if len(call.arguments) != len(parameters):
         raise TypeError(f"The kernel {call.name} takes {len(parameters)} arguments but got {len(call.arguments)}.")
     template = bytearray(sum(parameters[-1]) if parameters else 0)
@@ -33,7 +33,7 @@ def prepare(device: CudaDevice, call: RawKernel, tune: bool) -> Operation:
         template[offset : offset + size] = value
         if isinstance(argument, int):
             pointers.append((offset, argument))
-    _check_resources(device, call, function)
+    _check_resources(context, call, function)
     grid, block, shared = call.grid, call.block, call.shared
 
     def run(addresses: Sequence[int], scratch: int, stream: Any) -> None:
@@ -44,13 +44,13 @@ def prepare(device: CudaDevice, call: RawKernel, tune: bool) -> Operation:
     return Operation(0, run)
 
 
-def _check_resources(device: CudaDevice, call: RawKernel, function: Any) -> None:
+def _check_resources(context: Context, call: RawKernel, function: Any) -> None:
     attribute = cuda.function_attribute
     threads, limit = math.prod(call.block), function.get_attribute(attribute.MAX_THREADS_PER_BLOCK)
     if threads > limit:
         raise ValueError(f"The kernel {call.name} allows {limit} threads in a block but got {threads}.")
     if call.shared > function.get_attribute(attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES):
-        limit = device.context.card.get_attribute(cuda.device_attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+        limit = context.card.get_attribute(cuda.device_attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
         limit -= function.get_attribute(attribute.SHARED_SIZE_BYTES)
         if call.shared > limit:
             raise ValueError(f"The kernel {call.name} allows {limit} bytes of shared memory but got {call.shared}.")
@@ -58,7 +58,7 @@ def _check_resources(device: CudaDevice, call: RawKernel, function: Any) -> None
 
 
 @functools.cache
-def _load(device: CudaDevice, cubin: bytes, symbol: str) -> tuple[Any, list[tuple[int, int]]]:
+def _load(context: Context, cubin: bytes, symbol: str) -> tuple[Any, list[tuple[int, int]]]:
     """The PyCUDA function, and the offset and size of each parameter."""
     # PyCUDA neither reports parameters nor gives out its function's handle, so a second copy is asked.
     module = checked(driver.cuModuleLoadData(cubin))
@@ -69,4 +69,4 @@ def _load(device: CudaDevice, cubin: bytes, symbol: str) -> tuple[Any, list[tupl
             parameters.append(found[1:])
     finally:
         driver.cuModuleUnload(module)
-    return device.context.function(cubin, symbol), parameters
+    return context.function(cubin, symbol), parameters

@@ -1,19 +1,15 @@
 """The launches behind `Argsort` and `Scan`. Their kernels are in sorting.cu."""
 
-from __future__ import annotations
-
+import functools
 import struct
 from collections.abc import Iterator, Sequence
 from importlib import resources
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from minidl.backend.calls import Argsort
 from minidl.backend.core.call import Call
 from minidl.backend.core.layout import Shape
-from minidl.backend.cuda.operations import Operation
-
-if TYPE_CHECKING:
-    from minidl.backend.cuda.device import CudaDevice
+from minidl.backend.cuda.operations import Candidate, Operation
 
 SOURCE = resources.files("minidl.backend.cuda").joinpath("sorting.cu").read_text()
 _TILE, _MERGED, _CHUNK = 2048, 8, 32  # As in sorting.cu.
@@ -29,12 +25,16 @@ class Launch(NamedTuple):
     parameters: tuple[int, ...]
 
 
-def prepare(device: CudaDevice, call: Call, tune: bool) -> Operation:
-    """The operation for a sort or a scan."""
+def candidates(context: Any, call: Call, tune: bool) -> Iterator[Candidate]:
+    """The one way to run a sort or scan."""
+    yield Candidate("sorting", functools.partial(_operation, context, call))
+
+
+def _operation(context: Any, call: Call) -> Operation:
     kind, shape = "sort" if isinstance(call, Argsort) else call.inputs[0].dtype.name, call.inputs[0].shape
-    cubin = device.context.compile(SOURCE)
+    cubin = context.compile(SOURCE)
     entries = {launch.entry for launch in launches(kind, shape, (0, 0), 0)}
-    functions = {entry: device.context.function(cubin, entry) for entry in entries}
+    functions = {entry: context.function(cubin, entry) for entry in entries}
 
     def run(addresses: Sequence[int], scratch: int, stream: Any) -> None:
         for entry, blocks, threads, parameters in launches(kind, shape, addresses, scratch):

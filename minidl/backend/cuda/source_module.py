@@ -13,7 +13,7 @@ from minidl.backend.calls import RawKernel
 from minidl.backend.core import layout
 from minidl.backend.core.device import launch
 from minidl.backend.core.layout import Shape
-from minidl.backend.cuda import discovery
+from minidl.backend.cuda import opening
 from minidl.backend.cuda.array import GPUArray
 from minidl.backend.cuda.compiler import compile_source
 
@@ -29,7 +29,7 @@ class SourceModule:
     def __init__(self, source: str, options: Sequence[str] = ()) -> None:
         self.source, self._options = source, options if isinstance(options, str) else tuple(options)
         self._cubins: dict[str, bytes] = {}
-        cubin = self._cubin(next((device.context.arch for device in discovery.opened.values()), "sm_90"))
+        cubin = self._cubin(next((device.context.arch for device in opening.opened.values()), "sm_90"))
         # Each kernel, and nothing else, has a section for its parameters.
         self._symbols = sorted({symbol.decode() for symbol in re.findall(rb"\.nv\.constant0\.(\w+)\0", cubin)})
 
@@ -65,7 +65,7 @@ class Function:
         """
         values = [self._argument(number, value) for number, value in enumerate(arguments, 1)]
         arrays = [value for value in values if isinstance(value, GPUArray)]
-        devices: set[Any] = {array.buffer.device for array in arrays} or {discovery.open_device(0)}
+        devices: set[Any] = {array.buffer.device for array in arrays} or {opening.open_device(0)}
         if len(devices) > 1:
             raise ValueError(f"The arrays of {self.name} are on {sorted(map(str, devices))}. Move them to one GPU.")
         outputs = self._written(writes, arrays)

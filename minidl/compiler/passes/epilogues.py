@@ -27,14 +27,14 @@ def fuse_epilogues(trace: Trace) -> None:
             moving = trace.indirect.intersection((*reads(work), *writes(work)))
             if not all(isinstance(buffer, LateBuffer) for buffer in moving):
                 continue
-            if (fused := _fused(call, work, kept)) and call.device.fuses(fused):
+            if (fused := _fused(call, call.column_axis, work, kept)) and call.device.fuses(fused):
                 order.join(later, place)
                 items[later] = fused
                 break
     trace.items = [items[place] for place in order]
 
 
-def _fused(call: Call, work: Launch, keeps_result: bool) -> Fused | None:
+def _fused(call: Call, column_axis: int, work: Launch, keeps_result: bool) -> Fused | None:
     result, kernel = call.outputs[0], work.kernel
     if any(store.condition or store.indices or store.flag for store in kernel.stores):
         return None
@@ -44,7 +44,7 @@ def _fused(call: Call, work: Launch, keeps_result: bool) -> Fused | None:
     if others or access.slot.table or (access.offset, access.slot.dtype) != (result.offset, result.dtype):
         return None
     matrix = list(zip(result.shape, result.element_strides, strict=True))
-    columns, _ = matrix.pop(call.column_axis)
+    columns, _ = matrix.pop(column_axis)
     pitch = min((stride for size, stride in matrix if size > 1), default=columns)
     strides = access.slot.strides
     axes = sorted(split_axes(kernel.shape, strides, [pitch]), key=lambda axis: -axis.stride(strides))

@@ -91,3 +91,11 @@ def test_aligned_kernels_move_16_bytes_at_a_time_and_use_no_local_memory(formula
     for action in ("ld", "st"):
         assert re.search(rf"\b{action}\.global(\.nc)?\.(v4\.[a-z]32|v2\.[a-z]64)", ptx)
     assert ".local" not in ptx and not re.search(r"\b(ld|st)\.(v\d\.)?[a-z]\d", ptx)
+
+
+@pytest.mark.parametrize(("formula", "axis"), [(identity, ()), (cases.three_passes, (0,)), (cases.three_passes, (1,))])
+def test_no_load_moves_above_the_wait_for_the_kernel_before(formula, axis):
+    # NVIDIA warns that loads through `const __restrict__` pointers may.
+    (program,) = programs_of(formula, [(4096, 1024)], axis=axis, indirect={})
+    entries = ptx_of(program.source).split(".entry")[1:]
+    assert entries and all(0 < entry.index("griddepcontrol.wait") < entry.index("ld.global") for entry in entries)

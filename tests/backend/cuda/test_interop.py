@@ -2,11 +2,13 @@
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+import minidl as md
 from minidl.backend.core import dtypes
 from minidl.backend.core.view import Buffer, View
 from minidl.backend.cuda import dlpack, from_dlpack, to_gpu
@@ -24,6 +26,28 @@ def test_pytorchs_capsules_are_read(name):
     borrowed = dlpack.consume(tensor.__dlpack__())
     assert borrowed[:4] == (tensor.data_ptr(), dtypes.ALL[name], (3, 3), (2, 6))
     borrowed.release()
+
+
+@pytest.mark.parametrize("writeable", [False, True])
+def test_a_read_only_array_is_known_as_such(writeable):
+    values = np.arange(4.0)
+    values.flags.writeable = writeable
+    borrowed = dlpack.borrow(values, None)
+    assert (borrowed.address, borrowed.read_only) == (values.ctypes.data, not writeable)
+    borrowed.release()
+
+
+def test_a_producer_from_before_version_1_is_read():
+    values = np.arange(4.0)
+    borrowed = dlpack.borrow(SimpleNamespace(__dlpack__=lambda stream: values.__dlpack__()), None)
+    assert borrowed.address == values.ctypes.data
+    borrowed.release()
+
+
+@pytest.mark.parametrize("copy", [None, True])
+def test_a_copy_is_flagged_as_one(device, copy):
+    capsule = md.ones(3).__dlpack__(max_version=(1, 0), copy=copy)
+    assert dlpack._contents(capsule).flags == (2 if copy else 0)
 
 
 def test_a_capsule_of_an_unknown_type_is_refused():

@@ -1,16 +1,19 @@
 """Matrix products and convolutions, run at once and in a plan, against float64 on the CPU."""
 
 import itertools
-from unittest import mock
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from minidl.backend.calls import Convolution, Matmul
+from minidl.backend.calls import Convolution, Fused, Matmul
 from minidl.backend.core import dtypes, layout
+from minidl.backend.core.compute import describe
 from minidl.backend.core.device import Plan, launch
+from minidl.backend.core.operators import relu
 from minidl.backend.cuda import to_gpu
+from minidl.compiler.rewriting import specialised
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 # Relative to the largest result: one rounding for the 16-bit types, a few for the others.
@@ -47,9 +50,23 @@ def check(array, expected, size=1):
     np.testing.assert_allclose(array.get().astype(float), expected, rtol=0, atol=tolerance)
 
 
+def candidates(gpu, call, tune):
+    from minidl.backend.cuda import operations, tuning
+
+    with gpu.context:
+        return [found for offer in operations.offers(gpu.context, call, tune) for found in tuning.usable(offer)]
+
+
 def library_takes(gpu, call):
-    with gpu.context, gpu.context.lock:
-        return gpu.operation(call, tune=False) is not None
+    return bool(candidates(gpu, call, tune=False))
+
+
+def rectified(product):
+    """The product followed by a ReLU, whose result is the last output."""
+    (c,), y = product.outputs, matrix(product.outputs[0].shape, product.outputs[0].dtype.name)[0]
+    call = Fused.of(product, specialised(describe(relu, (c,), out=[y])[1]), row_axes=0, keeps_result=False)
+    assert call.only_rectifies
+    return replace(call, outputs=(c, y))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -81,9 +98,10 @@ def test_one_factor_serves_a_whole_batch(run, batch):
 def test_bias_and_relu(run, dtype, biased, relu, m, n, offset):
     (a, a_values), (b, b_values) = matrix((1, m, 24), dtype), matrix((1, 24, n), dtype, transposed=True)
     (bias, bias_values), (c, _) = operand((n,), dtype, offset=offset), matrix((1, m, n), dtype)
-    run(Matmul((a, b, bias) if biased else (a, b), (c,), relu=relu))
+    product = Matmul((a, b, bias) if biased else (a, b), (c,))
+    run(call := rectified(product) if relu else product)
     expected = a_values @ b_values + bias_values * biased
-    check(c, np.maximum(expected, 0) if relu else expected)
+    check(call.outputs[-1], np.maximum(expected, 0) if relu else expected)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -176,27 +194,27 @@ def test_unaligned_convolutions(run):
 def test_usual_calls_are_not_lowered(gpu, dtype):
     a, b, c = (matrix((1, 64, 64), dtype, transposed)[0] for transposed in (True, False, False))
     vector, _ = operand((64,), dtype)
-    calls = [Matmul((b, a, vector), (c,), relu=True), Matmul((a, b), (c, vector))]
+    calls = [rectified(Matmul((b, a, vector), (c,))), Matmul((a, b), (c, vector))]
     calls += [call for case in ("plain", "one channel") for call, _ in convolutions(case, dtype)]
     assert [library_takes(gpu, call) for call in calls] == [True] * len(calls)
 
 
 def with_each_algorithm(gpu, call):
     """Run `call` with each algorithm that tuning could pick, on outputs that start as NaN. Which one wins varies."""
-    from minidl.backend.cuda import operations, tuning
+    from minidl.backend.cuda import tuning
 
-    def candidates(device, call, tune, library, count, build):
-        return list(itertools.islice(filter(None, map(build, range(count))), tuning.CANDIDATES))
-
-    with gpu.context, gpu.context.lock:
-        with mock.patch.object(tuning, "choose", candidates):
-            found = operations.prepare(gpu, call, tune=True)
-        for operation in found or ():
+    problem = tuning.Problem(None, [(view, place >= len(call.inputs)) for place, view in enumerate(call.operands)])
+    for candidate, operation in candidates(gpu, call, tune=True):
+        with gpu.context:
+            if not candidate.trusted:
+                bench = tuning._Bench(gpu.context, gpu.pool, problem, gpu.selector._lowering(call, tune=False))
+                if not bench.is_right(operation):
+                    continue
             for output in call.outputs:
                 output.fill(np.nan)
             scratch = gpu.allocate(operation.scratch)
-            operation.run([view.address for view in operations.operands(call)], scratch.address, gpu.context.stream)
-            yield
+            operation.run([view.address for view in call.operands], scratch.address, gpu.context.stream)
+        yield
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -213,11 +231,13 @@ def test_every_product_that_tuning_could_pick_is_right(gpu, dtype, epilogue):
         elif epilogue == "none":
             call, expected = Matmul((a, b), (c,)), [product]
         else:
-            call = Matmul((a, b, vector), (c,), relu="relu" in epilogue)
-            expected = [np.maximum(product + values, 0) if call.relu else product + values]
+            call, expected = Matmul((a, b, vector), (c,)), [product + values]
+        if "relu" in epilogue:
+            call = rectified(call)
+            expected = [np.maximum(product + values, 0)]
         for _ in with_each_algorithm(gpu, call):
             tried += 1
-            for output, wanted in zip(call.outputs, expected, strict=True):
+            for output, wanted in zip(call.outputs[-len(expected) :], expected, strict=True):
                 check(output, wanted, size=k**0.5)
     assert tried
 
@@ -238,8 +258,30 @@ def test_a_tuning_choice_is_kept_on_disk(gpu, tmp_path, monkeypatch):
     call, _ = next(convolutions("plain", "bfloat16"))
     tunings = []
     for _ in range(2):
-        gpu._operations.clear()
-        before = gpu.tuned
+        gpu.selector.known.clear()
+        before = gpu.selector.tuner.count
         gpu.prepare([[call]], [])
-        tunings.append(gpu.tuned - before)
+        tunings.append(gpu.selector.tuner.count - before)
     assert tunings == [1, 0]
+
+
+def test_a_fast_candidate_with_a_wrong_result_is_passed_over(gpu, tmp_path, monkeypatch):
+    from minidl.backend.cuda.operations import Candidate, Operation
+    from minidl.backend.cuda.tuning import Problem
+
+    monkeypatch.setenv("MINIDL_CACHE_DIR", str(tmp_path))
+    call, _ = next(convolutions("plain", "float32"))
+    problem = Problem("idle", [(view, view is call.outputs[0]) for view in call.operands])
+    idle = Candidate("idle", lambda: Operation(0, lambda *_: None), trusted=False)
+    with gpu.context:
+        right = gpu.selector.for_call(call, tune=False)
+        offers = [lambda: iter([idle, Candidate("right", lambda: right, trusted=False)])]
+        for tune in (False, True):
+            assert gpu.selector.tuner.choose(problem, offers, tune, lambda: right) is right
+
+
+def test_a_convolution_that_no_engine_takes_warns(gpu):
+    call, expected = next(convolutions("five taps", "float64", offset=1))
+    with pytest.warns(UserWarning, match="much slower kernel"):
+        launch(gpu, call)
+    check(call.outputs[0], expected)

@@ -1,5 +1,7 @@
 """Plans as CUDA graphs."""
 
+import threading
+
 import numpy as np
 import pytest
 
@@ -78,6 +80,30 @@ def test_timing_runs_each_step_once_more(gpu):
     del ones
     with pytest.raises(RuntimeError, match="keep its arguments"):
         replay.time_steps()
+
+
+def test_a_capture_that_another_thread_spoils_is_made_again(gpu):
+    from cuda.bindings import driver
+
+    from minidl.backend.cuda.graphs import Graph
+
+    def wait_for_the_gpu():
+        with gpu.context:
+            driver.cuCtxSynchronize()
+
+    x, waiting = to_gpu(np.ones(4, np.float32)), [threading.Thread(target=wait_for_the_gpu)]
+    (operation,), _ = gpu.prepare([adding(x, x, x)], [])
+
+    def job(stream):
+        for thread in waiting:
+            thread.start()
+            thread.join()
+        waiting.clear()
+        operation.run([x.address] * 3, 0, stream)
+
+    with gpu.context:
+        Graph(gpu.context, [job]).launch()
+    np.testing.assert_array_equal(x.get(), 2)
 
 
 def test_an_empty_plan_runs(gpu):

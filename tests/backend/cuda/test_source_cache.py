@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import minidl
-from minidl.backend.cuda import SourceModule, cache, compiler
+from minidl.backend import cache
+from minidl.backend.cuda import SourceModule, compiler
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -125,6 +126,21 @@ def test_sources_may_use_cudas_headers_and_cpp17():
     source = """#include <cuda_bf16.h>
     __global__ void halve(__nv_bfloat16* x) { if constexpr (sizeof(*x) == 2) *x = __float2bfloat16(0.5f); }"""
     assert SourceModule(source).get_function("halve").name == "halve"
+
+
+@pytest.mark.parametrize("header", ["mma.h", "cuda/std/type_traits"])
+def test_headers_need_no_toolkit(header):
+    assert SourceModule(f"#include <{header}>\n__global__ void idle() {{}}").get_function("idle").name == "idle"
+
+
+def test_an_older_nvrtc_that_another_library_loaded_is_not_taken(tmp_path):
+    (tmp_path / "old.c").write_text("int nvrtcVersion(int* major, int* minor) { *major = 12, *minor = 8; return 0; }")
+    library = tmp_path / "libnvrtc.so.12"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library, tmp_path / "old.c"], check=True
+    )
+    program = f"import ctypes; ctypes.CDLL({str(library)!r}, ctypes.RTLD_GLOBAL)\n{PROGRAM}print(compiler.version()[0])"
+    assert output(start("-c", program)).split() == ["1", ELF.hex(), "13"]
 
 
 def test_a_change_to_the_users_header_takes_effect(tmp_path):

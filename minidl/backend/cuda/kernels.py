@@ -1,0 +1,63 @@
+"""Generated kernels as operations, whose operands are the arguments that lie in memory."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from minidl.backend.codegen import generate
+from minidl.backend.core.kernel import Launch
+from minidl.backend.core.view import Buffer, View
+from minidl.backend.cuda.context import Context
+from minidl.backend.cuda.graphs import start_early
+from minidl.backend.cuda.operations import VECTOR_BYTES, Candidate, Operation
+
+
+def candidates(context: Context, works: Sequence[Launch], indirect: Mapping[Buffer, int] | None) -> Iterator[Candidate]:
+    """The ways to run independent kernels together. With `indirect`, sizes and numbers are constants."""
+    yield Candidate("generated", partial(_operation, context, works, indirect))
+
+
+def operands(works: Sequence[Launch]) -> list[tuple[View, bool]]:
+    """Each operand, and whether it is written."""
+    slots = [(work, number) for work in works for number, slot in enumerate(work.kernel.slots) if slot.memory]
+    return [(work.view_of(number), number in work.kernel.written) for work, number in slots]
+
+
+def signature(works: Sequence[Launch], indirect: Mapping[Buffer, int] | None) -> tuple[Any, ...]:
+    """All that decides the operation."""
+
+    def described(value: Any) -> Any:
+        if not isinstance(value, View):
+            return repr(value)
+        mailed = indirect and value.buffer in indirect
+        return (type(value.buffer), value.offset) if mailed else value.address % VECTOR_BYTES
+
+    return indirect is None, *[(work.kernel, *map(described, work.arguments)) for work in works]
+
+
+def launchers(context: Context, program: Any) -> list[tuple[Any, tuple[int], tuple[int]]]:
+    """For each launch of a generated program: the PyCUDA method that queues it, its grid and its block."""
+    return [
+        (context.kernel(program.source, entry)._launch_kernel, (blocks,), (threads,))
+        for entry, blocks, threads in program.launches
+        if blocks
+    ]
+
+
+def _operation(context: Context, works: Sequence[Launch], indirect: Mapping[Buffer, int] | None) -> Operation:
+    ready = [(program, launchers(context, program)) for program in generate(works, context.processors, indirect)]
+    blanks = [  # Each kernel's words, with None for an address.
+        [None if isinstance(one, View) else one for one in work.arguments if isinstance(one, View) or indirect is None]
+        for work in works
+    ]
+
+    def run(addresses: Sequence[int], scratch: int, stream: Any) -> None:
+        given = iter(addresses)
+        words = [[next(given) if word is None else word for word in blank] for blank in blanks]
+        for program, launches in ready:
+            parameters = program.pack_words(words, scratch)
+            for launch, grid, block in launches:
+                start_early(context, stream)
+                launch(grid, block, parameters, 0, stream)
+
+    return Operation(max((program.scratch for program, _ in ready), default=0), run)
