@@ -34,6 +34,8 @@ def count_batches(samples: int, batch_size: int, drop_last: bool = False) -> int
 class ArrayBatches:
     """Arrays in batches. Those that fit the device are uploaded once, and others pass through it a window at a time."""
 
+    once = False
+
     def __init__(self, x: Any, y: Any, batch_size: int, drop_last: bool, device: Device, floating: DType) -> None:
         self.columns = {name: Column(name, values, floating) for name, values in parts_of(x, y).items()}
         self.samples, self._device = common_length(self.columns), device

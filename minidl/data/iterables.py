@@ -24,8 +24,11 @@ class IterableBatches:
         self.once = isinstance(source, Iterator)
         self.count, self.settings, self.columns = None, dict[str, int](), dict[str, Column]()
 
-    def marked(self) -> Iterator[tuple[Parts, bool]]:
-        """Each batch, and whether it is the last."""
+    def open_window(self, spare: Any) -> Any:
+        """There is none: steps get the batches as arguments."""
+
+    def shuffled(self, key: Any = None, done: int = 0) -> Iterator[tuple[Parts, bool]]:
+        """Each batch, in the iterable's own order, and whether it is the last."""
         source = self._source if isinstance(self._source, Iterable) else self._source()
         held: list[Parts] = []
         for batch in source:
@@ -45,7 +48,7 @@ class IterableBatches:
             yield parts, number == len(held)
 
     def __iter__(self) -> Iterator[Parts]:
-        return (parts for parts, _ in self.marked())
+        return (parts for parts, _ in self.shuffled())
 
     def _uploaded(self, batch: Any) -> Parts:
         if isinstance(batch, Mapping):

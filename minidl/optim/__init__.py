@@ -1,13 +1,11 @@
 """Optimizers, and what goes around them: schedules, clipping, loss scaling and weight averaging."""
 
 from minidl.optim import lr_scheduler
-from minidl.optim.adam import Adam, AdamW
-from minidl.optim.adaptive import SMORMS3, Adadelta, Adagrad, RMSProp, RMSPropGraves
-from minidl.optim.clipping import clip_grad_norm
 from minidl.optim.ema import EMA
+from minidl.optim.gradients import clip_grad_norm
 from minidl.optim.loss_scaler import LossScaler
 from minidl.optim.optimizer import Optimizer
-from minidl.optim.sgd import SGD, Nesterov
+from minidl.optim.rules import SGD, SMORMS3, Adadelta, Adagrad, Adam, AdamW, Nesterov, RMSProp, RMSPropGraves
 
 RMSprop = RMSProp
 

@@ -15,7 +15,7 @@ from minidl.backend.core.status import healthy
 from minidl.distributed.shards import marked, shard_of
 from minidl.functional.inputs import require_number
 from minidl.modules.module import Module
-from minidl.optim.state import checked_values, overwrite
+from minidl.optim.groups import checked_values, overwrite
 
 
 def _moving_average(average: Scalar, value: Scalar, decay: Scalar, fault: Scalar, overflow: Scalar) -> Write:

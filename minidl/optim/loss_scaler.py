@@ -7,27 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from minidl.autograd import scaling
 from minidl.backend.core import dtypes, recording
 from minidl.backend.core.array import Array, from_host
 from minidl.backend.core.compute import compute, identity
 from minidl.backend.core.device import Device
-from minidl.backend.core.dtypes import DType
 from minidl.backend.core.operators import isfinite, maximum, where
 from minidl.backend.core.scalar import Scalar, Write
 from minidl.distributed.shards import sharing_group
 from minidl.functional.inputs import require_number
-from minidl.optim.gradients import map_gradients, with_gradients
+from minidl.optim.gradients import map_gradients, scaled_loss, with_gradients
+from minidl.optim.groups import checked_values, parameters_of
 from minidl.optim.optimizer import Optimizer
-from minidl.optim.state import checked_values
-from minidl.tensors.elementwise import apply
-from minidl.tensors.tensor import Tensor, track
+from minidl.tensors.tensor import Tensor
 
 _LEAST_SCALE = 2.0**-24  # A run of NaN losses must not take the scale to 0, from which it could never grow.
-
-
-def _scaled(x: Scalar, scale: Scalar, dtype: DType) -> Scalar:
-    return (x * scale).astype(dtype)
 
 
 def _unscaled(grad: Scalar, row: Scalar | None, scale: Scalar) -> tuple[Scalar, Write]:
@@ -107,15 +100,7 @@ class LossScaler(recording.Watched):
             raise TypeError(
                 f"LossScaler.scale needs a floating tensor but got {loss!r}. Pass the loss, not its item()."
             )
-        if not self.enabled:
-            return loss
-        scale, dtype = self._words.on(loss.data.buffer.device), loss.dtype
-
-        def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor]:
-            scaling.current.scale = Tensor(scale)
-            return [apply(_scaled, (grad, scale, dtype))]
-
-        return track("LossScaler.scale", compute(_scaled, loss.data, scale, dtypes.wide(dtype)), [loss], rule, [scale])
+        return scaled_loss(loss, self._words.on(loss.data.buffer.device)) if self.enabled else loss
 
     def unscale(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale, and note whether any is not finite. At most once a step."""
@@ -124,7 +109,7 @@ class LossScaler(recording.Watched):
         words = self._started("unscale")
         if id(optimizer) in self._unscaled:
             raise RuntimeError("LossScaler already unscaled these gradients. Call update() at the end of each step.")
-        listed = [one for group in optimizer.param_groups for one in group["params"]]
+        listed = parameters_of(optimizer)
         map_gradients(with_gradients("LossScaler", listed), _unscaled, words.values["scale"], flags=[words.overflow])
         if (ranks := sharing_group(listed)) is not None:  # Only one rank sees a shard's gradient.
             words.overflow[...] = ranks.all_reduce(Tensor(words.overflow), "max").data

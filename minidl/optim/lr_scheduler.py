@@ -130,7 +130,6 @@ class StepLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        """Each group's rate for step number `last_epoch`."""
         return self._times(self.gamma if self.last_epoch and self.last_epoch % self.step_size == 0 else 1)
 
 
@@ -145,7 +144,6 @@ class MultiStepLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        """Each group's rate for step number `last_epoch`."""
         return self._times(self.gamma ** self.milestones.count(self.last_epoch))
 
 
@@ -157,7 +155,6 @@ class ExponentialLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        """Each group's rate for step number `last_epoch`."""
         return self._times(self.gamma if self.last_epoch else 1)
 
 
@@ -178,8 +175,6 @@ class LinearLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        """Each group's rate for step number `last_epoch`."""
-
         def factor(step: int) -> float:
             done = min(step / self.total_iters, 1)
             return 1 if step < 0 else (1 - done) * self.start_factor + done * self.end_factor
@@ -198,7 +193,6 @@ class CosineAnnealingLR(LRScheduler):
         del self._resuming
 
     def get_lr(self) -> list[float]:
-        """Each group's rate for step number `last_epoch`."""
         before, now = ((1 + math.cos(math.pi * (self.last_epoch - back) / self.T_max)) / 2 for back in (1, 0))
         if self.last_epoch == 0:
             return self.get_last_lr()
@@ -223,7 +217,6 @@ class LambdaLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        """Each group's rate for step number `last_epoch`."""
         return [base * factor(self.last_epoch) for base, factor in zip(self.base_lrs, self.lr_lambdas, strict=True)]
 
 
@@ -272,7 +265,6 @@ class OneCycleLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        """Each group's rate for step number `last_epoch`."""
         if self.last_epoch > self.total_steps:
             raise ValueError(f"OneCycleLR was stepped more than its {self.total_steps} times. Raise total_steps.")
         return [
@@ -294,7 +286,6 @@ class OneCycleLR(LRScheduler):
         self._set_momenta()
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Continue from what `state_dict` gave. If any of it does not fit, nothing changes."""
         super().load_state_dict(saved)
         self._set_momenta()
 
@@ -338,13 +329,9 @@ class ReduceLROnPlateau(LRScheduler):
         recording.refuse("Stepping a schedule", "Call scheduler.step(metric) between calls, which records nothing.")
         value, sign = float(metrics), 1 if self.mode == "max" else -1
         self.last_epoch += 1
-        goal = (
-            self.best * (1 + sign * self.threshold)
-            if self.threshold_mode == "rel"
-            else self.best + sign * self.threshold
-        )
+        margin = self.threshold * (abs(self.best) if self.threshold_mode == "rel" and math.isfinite(self.best) else 1)
         self.num_bad_epochs += 1
-        if sign * value > sign * goal:
+        if sign * (value - self.best) > margin:
             self.best, self.num_bad_epochs = value, 0
         if self.cooldown_counter > 0:
             self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0

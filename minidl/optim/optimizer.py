@@ -18,8 +18,7 @@ from minidl.backend.core.operators import Fixed, sqrt
 from minidl.distributed.group import Group
 from minidl.distributed.shards import marked, shard_of
 from minidl.functional.inputs import require_number
-from minidl.optim.groups import ParamGroup, plain, trainable
-from minidl.optim.state import State, checked_values, overwrite
+from minidl.optim.groups import ParamGroup, State, checked_values, overwrite, parameters_of, plain, trainable
 from minidl.optim.update import Choices, count_step, formulas_of, pattern
 from minidl.tensors.gradients import Rows, clear_grads, raw_grad, row_table
 from minidl.tensors.tensor import Tensor
@@ -77,7 +76,7 @@ class Optimizer(recording.Watched):
         grouped = isinstance(listed, list) and any(isinstance(one, Mapping) for one in listed)
         for group in listed if grouped else [listed if isinstance(listed, Mapping) else {"params": listed}]:
             self.add_param_group(group)
-        if not self._parameters():
+        if not parameters_of(self):
             raise ValueError(f"{name} got no parameters. Pass model.parameters(), from a model that has some.")
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
@@ -90,7 +89,7 @@ class Optimizer(recording.Watched):
             for meant in difflib.get_close_matches(key, self.defaults, 1, 0.85):
                 raise ValueError(f"{name} has no hyperparameter {key!r}. Did you mean {meant!r}?")
         parameters = trainable(name, group["params"])
-        if not {id(one) for one in self._parameters()}.isdisjoint(map(id, parameters)):
+        if not {id(one) for one in parameters_of(self)}.isdisjoint(map(id, parameters)):
             raise ValueError(f"{name} got one parameter in two groups. Keep it in one of them.")
         added = ParamGroup({**self.defaults, **group, "params": parameters}, type(self)._check)
         self.param_groups = [*self.param_groups, added]
@@ -111,7 +110,7 @@ class Optimizer(recording.Watched):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop every parameter's gradient; or with `set_to_none=False`, fill those that exist with zeros."""
-        clear_grads(self._parameters(), set_to_none)
+        clear_grads(parameters_of(self), set_to_none)
 
     def step(self) -> None:
         """Update every parameter that has a gradient. Nothing changes after a bad label or a float16 overflow."""
@@ -243,9 +242,6 @@ class Optimizer(recording.Watched):
     def __repr__(self) -> str:
         listed = [", ".join(f"{key}={group[key]!r}" for key in self.defaults) for group in self.param_groups]
         return f"{type(self).__name__}({'; '.join(listed)})"
-
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
 
     @classmethod
     def _check(cls, group: Mapping[str, Any]) -> None:

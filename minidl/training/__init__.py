@@ -1,12 +1,9 @@
 """Whole training jobs: `Trainer`, and the metrics, callbacks, logs and plots that go with it."""
 
-from minidl.training.accuracy import Accuracy, BinaryAccuracy
-from minidl.training.callbacks import Callback, EarlyStopping, KeepBest
-from minidl.training.confusion import confusion_matrix
-from minidl.training.history import History
-from minidl.training.logs import CSVLog, TensorBoardLog
-from minidl.training.metrics import Mean
-from minidl.training.plots import plot_confusion_matrix
+from minidl.training.callbacks import CSVLog, EarlyStopping, KeepBest, TensorBoardLog
+from minidl.training.history import History, confusion_matrix, plot_confusion_matrix
+from minidl.training.metrics import Accuracy, BinaryAccuracy, Mean
+from minidl.training.run import Callback
 from minidl.training.trainer import Trainer
 
 __all__ = [

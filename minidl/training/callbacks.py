@@ -1,38 +1,26 @@
-"""Code that runs between steps and epochs: the base class, keeping the best weights, and stopping early."""
+"""The callbacks that come with minidl: keeping the best weights, stopping early, and writing logs."""
 
 from __future__ import annotations
 
 import copy
+import csv
 import math
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from io import StringIO
+from pathlib import Path
+from typing import Any
 
 from minidl import io
+from minidl._optional import require
 from minidl.distributed.shards import shard_of
 from minidl.functional.inputs import require_number
-from minidl.io.atomic import require_writable
-
-if TYPE_CHECKING:
-    from minidl.training.trainer import Trainer
+from minidl.io.atomic import require_writable, write_atomically
+from minidl.training.objective import modules_of
+from minidl.training.run import Callback
+from minidl.training.trainer import Trainer
 
 _RISING = ("acc", "top", "auc", "f1", "precision", "recall", "iou")
-
-
-class Callback:
-    """Define any of these methods. One that also has `state_dict` and `load_state_dict` is saved in checkpoints."""
-
-    def on_fit_start(self, trainer: Trainer) -> None:
-        """Before the first step, and after a checkpoint is loaded."""
-
-    def on_step_end(self, trainer: Trainer) -> None:
-        """After each update of the weights. The device may still be working on it; reading a tensor waits."""
-
-    def on_epoch_end(self, trainer: Trainer, logs: dict[str, float]) -> None:
-        """After validation and before the checkpoint. `logs` is the history's newest entry."""
-
-    def on_fit_end(self, trainer: Trainer) -> None:
-        """Last of all, even if `fit` raises."""
 
 
 class KeepBest(Callback):
@@ -105,7 +93,7 @@ class KeepBest(Callback):
     def on_fit_end(self, trainer: Trainer) -> None:
         """Put the best weights back."""
         for part, weights in self._weights.items():
-            trainer._modules[part].load_state_dict(weights)
+            modules_of(trainer)[part].load_state_dict(weights)
 
     def state_dict(self) -> dict[str, Any]:
         """The best value, its epoch and its weights."""
@@ -117,7 +105,7 @@ class KeepBest(Callback):
 
 
 def _snapshot(trainer: Trainer) -> dict[str, Any]:
-    return {part: copy.deepcopy(module.state_dict()) for part, module in trainer._modules.items()}
+    return {part: copy.deepcopy(module.state_dict()) for part, module in modules_of(trainer).items()}
 
 
 class EarlyStopping(KeepBest):
@@ -142,3 +130,49 @@ class EarlyStopping(KeepBest):
     def _judge(self, trainer: Trainer) -> None:
         if trainer.epoch - self.best_epoch >= max(self.patience, 1):
             trainer.stop()
+
+
+class CSVLog(Callback):
+    """Writes the whole history after each epoch, a row for each, so a resumed run's file equals an unbroken one's."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+
+    def on_fit_start(self, trainer: Trainer) -> None:
+        """Check the path."""
+        require_writable(self.path)
+
+    def on_epoch_end(self, trainer: Trainer, logs: dict[str, float]) -> None:
+        """Replace the file."""
+        if trainer.group.rank == 0:
+            text, history = StringIO(), trainer.history
+            # A spreadsheet would take a name that starts like a formula for one.
+            names = [f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name for name in history]
+            csv.writer(text).writerows([["epoch", *names], *zip(range(1, trainer.epoch + 1), *history.values())])
+            write_atomically(self.path, text.getvalue().encode())
+
+
+class TensorBoardLog(Callback):
+    """Writes each epoch's measures to an event file in `folder`, through tensorboardX."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder, self._library = Path(folder).expanduser().absolute(), require("tensorboardX", "tensorboard")
+        self._writer: Any = None
+
+    def on_fit_start(self, trainer: Trainer) -> None:
+        """Open a file, and have TensorBoard drop the epochs that a killed run logged after its last checkpoint."""
+        if trainer.group.rank == 0:
+            self._writer = self._library.SummaryWriter(str(self.folder), purge_step=trainer.epoch + 1)
+
+    def on_epoch_end(self, trainer: Trainer, logs: dict[str, float]) -> None:
+        """Add the epoch."""
+        if self._writer is not None:
+            for name, value in logs.items():
+                self._writer.add_scalar(name, value, trainer.epoch)
+            self._writer.flush()
+
+    def on_fit_end(self, trainer: Trainer) -> None:
+        """Close the file."""
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None

@@ -1,4 +1,4 @@
-"""A run's checkpoint file: what goes into it, and when it may be read and replaced."""
+"""How far a run has come, and its checkpoint file: what goes into it, and when it may be read and replaced."""
 
 from __future__ import annotations
 
@@ -6,18 +6,39 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minidl import io
 from minidl.backend.core.random import random_state
 from minidl.io.atomic import require_writable
 from minidl.io.checkpoint import read_state
-from minidl.modules.module import Module
+from minidl.training.history import History
+from minidl.training.objective import Learner, modules_of
 
-if TYPE_CHECKING:
-    from minidl.training.tally import Tally
-    from minidl.training.trainer import Trainer
+
+@dataclass
+class Position:
+    """The finished epochs and updates, the finished `batches` of the next epoch, and the seed of every epoch's order.
+
+    `batching` holds the settings without which `batches` means nothing.
+    """
+
+    epoch: int = 0
+    step: int = 0
+    batches: int = 0
+    seed: int = 0
+    batching: dict[str, Any] = field(default_factory=dict)
+    history: History = field(default_factory=History)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All of it."""
+        return dict(vars(self))
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Continue from what `state_dict` gave."""
+        vars(self).update({name: saved[name] for name in vars(self)}, history=History(saved["history"]))
 
 
 def _length_of(scheduler: Any) -> int | None:
@@ -45,24 +66,16 @@ class _Callbacks:
 class Checkpoint:
     """An ordinary `md.save` file, whose `state` holds all the rest of a run."""
 
-    def __init__(self, path: str | os.PathLike[str], trainer: Trainer, tally: Tally, callbacks: Sequence[Any]) -> None:
+    def __init__(self, path: Any, learner: Learner, position: Position, tally: Any, callbacks: Sequence[Any]) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f'checkpoint must be a path, such as "run.h5", but is {path!r}.')
-        self.path, self._trainer = Path(path).expanduser(), trainer
+        self.path, self._learner = Path(path).expanduser(), learner
         if self.path.suffix.lower() == ".safetensors":
             raise ValueError(f"{path} cannot be a checkpoint, since safetensors holds only weights. End it in .h5.")
         require_writable(self.path)
-        self._state: dict[str, Any] = {
-            "trainer": trainer._position,
-            "tally": tally,
-            "random": random_state,
-            "scaler": trainer.scaler,
-            "callbacks": _Callbacks(callbacks),
-        }
-        if isinstance(trainer.cost, Module):
-            self._state["cost"] = trainer.cost
-        if trainer.scheduler is not None:
-            self._state["scheduler"] = trainer.scheduler
+        self._state: dict[str, Any] = {"trainer": position, "tally": tally, "callbacks": _Callbacks(callbacks)}
+        others = {"scaler": learner.scaler, "cost": modules_of(learner).get("cost"), "scheduler": learner.scheduler}
+        self._state |= {"random": random_state} | {name: one for name, one in others.items() if one is not None}
 
     def open(self, resume: bool, batching: Mapping[str, Any]) -> bool:
         """Load the run if there is one, and say whether there was."""
@@ -84,9 +97,9 @@ class Checkpoint:
                 f"{self.path} stopped inside epoch {saved['epoch'] + 1} with {saved['batching']}, but this run has "
                 f"{dict(batching) or 'an iterable'}. Finish that epoch with the same data and settings."
             )
-        asked = _length_of(self._trainer.scheduler)
-        io.load(self.path, self._trainer.model, self._trainer.optimizer, self._state)
-        if (kept := _length_of(self._trainer.scheduler)) != asked:
+        asked = _length_of(self._learner.scheduler)
+        io.load(self.path, self._learner.model, self._learner.optimizer, self._state)
+        if (kept := _length_of(self._learner.scheduler)) != asked:
             warnings.warn(
                 f"The schedule in {self.path} has the length {kept}, which replaces this program's {asked}. For a new "
                 "schedule, take the weights with md.load(path, model), and give the checkpoint another path.",
@@ -96,4 +109,4 @@ class Checkpoint:
 
     def save(self) -> None:
         """Replace the file, atomically."""
-        io.save(self.path, self._trainer.model, self._trainer.optimizer, self._state)
+        io.save(self.path, self._learner.model, self._learner.optimizer, self._state)

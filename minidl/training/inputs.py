@@ -54,10 +54,11 @@ class Inputs:
         except (TypeError, ValueError) as error:
             raise type(error)(f"In validation, which is (x, y) or an iterable of batches: {error}") from error
 
-    def batch(self, arrays: Mapping[str, Array], rows: Array | None, training: bool) -> tuple[Any, Any]:
+    def batch(self, arrays: Mapping[str, Any], rows: Array | None, training: bool) -> tuple[Any, Any]:
         """`x` and `y` for these rows of the arrays, or with None for all. Only the first input is augmented."""
         parts = {}
-        for number, (name, array) in enumerate(arrays.items()):
+        for number, (name, part) in enumerate(arrays.items()):
+            array = part if isinstance(part, Array) else part.data
             if number == 0 and isinstance(self.augment, Augment):
                 parts[name] = self.augment._gather(array, rows, self.floating, training)
                 continue
@@ -67,3 +68,18 @@ class Inputs:
         x, y = regroup(parts)
         changes = training and self.augment is not None and not isinstance(self.augment, Augment)
         return self.augment(x) if changes else x, y
+
+
+def fields_of(batches: Batches) -> dict[str, tuple[Any, ...]]:
+    """The column names of each part that is a pandas frame."""
+    return {name: column.fields for name, column in batches.columns.items() if column.fields}
+
+
+def check_fields(trained: Mapping[str, tuple[Any, ...]], batches: Batches) -> None:
+    """Raise if a frame has the training frame's columns in another order. A model sees only their places."""
+    for name, fields in fields_of(batches).items():
+        if fields != (wanted := trained.get(name, fields)) and set(fields) == set(wanted):
+            raise ValueError(
+                f"{name} has the columns {list(fields)}, but in training their order is {list(wanted)}. "
+                "Put them in that order: frame[training_frame.columns]."
+            )

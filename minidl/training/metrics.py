@@ -1,39 +1,50 @@
-"""Metrics that add up on the device, inside the step."""
+"""Metrics that add up on the device, inside the step, and the tally of an epoch's loss and metrics."""
 
 from __future__ import annotations
 
+import copy
+import numbers
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from minidl.autograd.modes import no_grad
 from minidl.backend.core import dtypes, recording
 from minidl.backend.core.array import Array, from_host
-from minidl.backend.core.compute import compute
+from minidl.backend.core.compute import Table, compute, position
 from minidl.backend.core.device import Device
 from minidl.backend.core.operators import where
 from minidl.backend.core.reductions import sum_of
-from minidl.backend.core.scalar import Scalar
-from minidl.data.parts import first
-from minidl.tensors.tensor import Tensor
+from minidl.backend.core.scalar import Scalar, TableSymbol
+from minidl.data.parts import each, first
+from minidl.tensors.tensor import Tensor, require_tensor
+from minidl.training.objective import Outcome, sharing_ranks
+from minidl.training.ranks import Ranks
+
+_judge: ContextVar[Any] = ContextVar("judge", default=None)  # The cost of the batch that metrics are counting.
 
 
-def _add(total: Scalar, count: Scalar, value: Scalar, weight: Scalar, is_mean: bool) -> tuple[Scalar, Scalar]:
-    value, weight = value.astype(dtypes.float64), weight.astype(dtypes.float64)
+def _add(total: Scalar, count: Scalar, value: Scalar, weight: Scalar | None, is_mean: bool) -> tuple[Scalar, Any]:
+    value = value.astype(dtypes.float64)
+    if weight is None:
+        return total + value, 0
     return total + (where(weight == 0, 0, value * weight) if is_mean else value), count + weight
 
 
-class Totals:
+class _Totals:
     """A float64 sum and count, on the device that adds to them. They outlive any recording."""
 
     def __init__(self) -> None:
         self._pair: Any = np.zeros(2)
 
-    def add(self, value: Array, weight: Array | float, is_mean: bool) -> None:
-        """Count `weight` more terms, of which `value` is the mean or the sum."""
+    def add(self, value: Array, weight: Array | float | None, is_mean: bool) -> None:
+        """Count `weight` more terms, of which `value` is the mean or the sum. With None, keep only a sum."""
         pair = self._on(value.buffer.device)
-        cells, weight = [pair[0], pair[1]], weight.reshape(()) if isinstance(weight, Array) else float(weight)
+        cells, weight = [pair[0], pair[1]], weight.reshape(()) if isinstance(weight, Array) else weight
         compute(_add, *cells, value.reshape(()), weight, is_mean, out=cells)
 
     def get(self) -> np.ndarray:
@@ -76,7 +87,7 @@ class Mean:
 
     def reset(self) -> None:
         """Forget all batches."""
-        self._totals.set(0)
+        _totals_of(self).set(0)
 
     def update(self, prediction: Any, target: Any) -> None:
         """Add a batch."""
@@ -84,29 +95,31 @@ class Mean:
         terms, weights = found if isinstance(found, tuple) else (found, None)
         if not isinstance(terms, Tensor):
             raise TypeError(
-                f"The metric {name_of(self)} must return a tensor but gave a {type(terms).__name__}. "
+                f"The metric {_name_of(self)} must return a tensor but gave a {type(terms).__name__}. "
                 "For a metric on the host, write a class with reset, update and compute."
             )
         _refuse_table(self, terms, first(prediction), first(target))
         if not terms.ndim:
-            self._totals.add(terms.data, first(prediction).shape[0] if weights is None else weights.data, is_mean=True)
+            _totals_of(self).add(
+                terms.data, first(prediction).shape[0] if weights is None else weights.data, is_mean=True
+            )
         elif terms.size:
             operands = (terms.data, None if weights is None else weights.data)
             total, *count = compute(_sums, *operands, axis=tuple(range(terms.ndim)))
-            self._totals.add(total, count[0] if count else terms.size, is_mean=False)
+            _totals_of(self).add(total, count[0] if count else terms.size, is_mean=False)
 
     def compute(self) -> float:
         """The mean since `reset`, or NaN if there were no terms. Waits for the device."""
-        total, count = self._totals.get().tolist()
+        total, count = _totals_of(self).get().tolist()
         return total / count if count else float("nan")
 
-    @property
-    def _totals(self) -> Totals:
-        # Made on demand, so that a subclass need not call this constructor.
-        return vars(self).get("_kept") or vars(self).setdefault("_kept", Totals())
-
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_kept"}  # A copy starts from nothing.
+        return {name: value for name, value in vars(self).items() if name != "_totals"}  # A copy starts from nothing.
+
+
+def _totals_of(metric: Mean) -> _Totals:
+    """Made on demand, so that a subclass need not call the constructor."""
+    return vars(metric).get("_totals") or vars(metric).setdefault("_totals", _Totals())
 
 
 def _refuse_table(metric: Mean, terms: Tensor, prediction: Any, target: Any) -> None:
@@ -115,15 +128,204 @@ def _refuse_table(metric: Mean, terms: Tensor, prediction: Any, target: Any) -> 
     rows = len(terms) if terms.ndim == 2 else 0
     if rows > 1 and terms.shape == (rows, rows) and (rows,) in shapes and (rows, 1) in shapes:
         raise ValueError(
-            f"The metric {name_of(metric)} broadcast the prediction {shapes[0]} against the target {shapes[1]}, "
+            f"The metric {_name_of(metric)} broadcast the prediction {shapes[0]} against the target {shapes[1]}, "
             f"into {terms.shape} terms. Use target.reshape(prediction.shape) in it."
         )
+
+
+def _among_best(
+    score: Scalar, row: TableSymbol, place: Scalar, label: Scalar, k: Scalar, ignored: Scalar
+) -> tuple[Scalar, Scalar]:
+    label = label.astype(dtypes.int64)
+    own = row[label]
+    # Ties go to the lower class, as in argmax. Written this way round, a NaN is ahead of everything.
+    ahead = ~(score <= own) | ((score == own) & (place < label))
+    return sum_of(ahead.astype(dtypes.float32)) < k, label != ignored
+
+
+class Accuracy(Mean):
+    """The share of labels that are among the `k` highest of the scores (N, C, ...).
+
+    The target holds class indices, of which `ignore_index` is not counted, or one-hot rows. One score a sample is a
+    yes-or-no logit, as in `BinaryAccuracy`.
+    """
+
+    def __init__(self, k: int = 1, ignore_index: int = -100) -> None:
+        if not isinstance(k, numbers.Integral) or k < 1:
+            raise ValueError(f"Accuracy needs a whole k, 1 or more, but got {k!r}.")
+        super().__init__(name="accuracy" if k == 1 else f"top{k}")
+        self.k: int = int(k)
+        self.ignore_index: int = int(ignore_index)
+
+    def terms(self, prediction: Any, target: Any) -> Any:
+        """Whether each label is among the best, and whether it counts."""
+        scores, labels = _pair(self, prediction, target)
+        if getattr(_judge.get(), "target_kind", None) == "identities":
+            raise ValueError("Accuracy needs class scores, but under PartialFC the model gives embeddings. Drop it.")
+        if scores.ndim < 2 or scores.shape[1] == 1:
+            return _agreement(self, scores, labels)
+        shape, strides = scores.shape, scores.element_strides
+        rows = (shape[0], 1, *shape[2:])
+        if labels.shape == shape:
+            labels = labels.argmax(axis=1)
+        if labels.shape not in (rows, (shape[0], *shape[2:])):
+            raise ValueError(f"{self.name} needs a label for each row of the scores {shape} but got {labels.shape}.")
+        row = Table(scores.data.restride((*rows, shape[1]), (strides[0], 0, *strides[2:], strides[1])))
+        operands = (scores.data, row, position(shape, 1), labels.data.reshape(rows), self.k, self.ignore_index)
+        return tuple(map(Tensor, compute(_among_best, *operands, axis=(1,))))
+
+
+class BinaryAccuracy(Mean):
+    """The share of logits that are above 0 exactly where their targets, in [0, 1] or ±1, are above 0.5."""
+
+    def __init__(self) -> None:
+        super().__init__(name="accuracy")
+
+    def terms(self, prediction: Any, target: Any) -> Tensor:
+        """Whether each decision is right."""
+        return _agreement(self, *_pair(self, prediction, target))
+
+
+class _AccuracyByCost(Accuracy):
+    """What the names "accuracy" and "top5" mean, which depends on the cost's kind of target."""
+
+    def terms(self, prediction: Any, target: Any) -> Any:
+        (scores, labels), kind = _pair(self, prediction, target), getattr(_judge.get(), "target_kind", None)
+        if kind == "binary" and self.k == 1:
+            return _agreement(self, scores, labels)
+        if kind == "values" and scores.shape[1:2] in ((), (1,)):
+            raise ValueError(
+                f"{self.name} has no classes to choose from in a regression's prediction of shape {scores.shape}. "
+                "Use a metric such as costs.L1(), or a function of the prediction and the target with a threshold."
+            )
+        return Accuracy(self.k, getattr(_judge.get(), "ignore_index", -100)).terms(scores, labels)
+
+
+def _pair(metric: Mean, prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
+    for value in (first(prediction), first(target)):
+        require_tensor(f"The metric {metric.name}", value)
+    return first(prediction).detach(), first(target)
+
+
+def _agreement(metric: Mean, scores: Tensor, target: Tensor) -> Tensor:
+    if scores.size != target.size:
+        raise ValueError(f"{metric.name} needs a target for each of the scores {scores.shape} but got {target.shape}.")
+    return (scores > 0) == (target.reshape(scores.shape) > 0.5)
+
+
+def named_metrics(given: Any) -> dict[str, Any]:
+    """Metric objects by their keys in the history, from what `Trainer` takes as `metrics`."""
+    if isinstance(given, Mapping):
+        pairs = [(str(name), _metric(one)) for name, one in given.items()]
+    else:
+        listed = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+        made = [_metric(one) for one in listed]
+        pairs = [(one if isinstance(one, str) else _name_of(metric), metric) for one, metric in zip(listed, made)]
+    names = ["loss", *(name for name, _ in pairs)]
+    if len(set(names)) < len(names):
+        raise ValueError(f"The loss and the metrics need different names but have {names}. Pass a dict of metrics.")
+    return dict(pairs)
+
+
+def _metric(given: Any) -> Any:
+    if isinstance(given, str):
+        if match := re.fullmatch(r"accuracy|top[-_]?(\d+)(?:_accuracy)?", given):
+            return _AccuracyByCost(int(match[1] or 1))
+        raise ValueError(f'There is no metric {given!r}. Use "accuracy", "top5" or another k, a function or an object.')
+    if isinstance(given, type):
+        raise TypeError(f"A metric must be an object but is the class {given.__name__}. Call it: {given.__name__}().")
+    if all(hasattr(given, method) for method in ("reset", "update", "compute")):
+        return given
+    if callable(given):
+        return Mean(given, None if hasattr(given, "__name__") else _name_of(given))
+    raise TypeError(f"A metric is a name, a function, or an object with reset, update and compute, but got {given!r}.")
 
 
 def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).strip("_<>").lower()
 
 
-def name_of(metric: Any) -> str:
-    """A metric's `name`, or else one made from its class's."""
+def _name_of(metric: Any) -> str:
     return getattr(metric, "name", None) or _snake_case(type(metric).__name__)
+
+
+class Tally:
+    """The loss and each `Mean` add up inside the step. Other metrics get the step's prediction and target after it."""
+
+    def __init__(self, metrics: Mapping[str, Any], ranks: Ranks) -> None:
+        self.metrics, self._ranks = dict(metrics), ranks
+        self._totals = {name: _totals_of(one) for name, one in metrics.items() if isinstance(one, Mean)}
+        self._totals["loss"] = _Totals()
+
+    def reset(self) -> None:
+        """Start from nothing."""
+        self._totals["loss"].set(0)
+        for metric in self.metrics.values():
+            metric.reset()
+
+    @contextmanager
+    def on_copies(self) -> Iterator[None]:
+        """Count in copies of the metrics that run on the host, for a while in which an epoch needs them as they are."""
+        before, self.metrics = self.metrics, self.metrics | copy.deepcopy(self._outside())
+        try:
+            yield
+        finally:
+            self.metrics = before
+
+    @no_grad()
+    def add(self, outcome: Outcome) -> Any:
+        """Count a batch, inside a step. Returns None, or the pair that `add_outside` needs after the step."""
+        loss, summed = outcome.loss.data, outcome.weight is None
+        repeats = min(sharing_ranks(outcome.cost), self._ranks.size) if summed else 1  # The ranks that have one sum.
+        self._totals["loss"].add(loss if repeats == 1 else loss / repeats, outcome.weight, is_mean=True)
+        if not self.metrics or outcome.pair is None:
+            return None
+        pair, token = tuple(each(widened, one) for one in outcome.pair), _judge.set(outcome.cost)
+        try:
+            for name in filter(self._totals.__contains__, self.metrics):
+                self.metrics[name].update(*pair)
+        finally:
+            _judge.reset(token)
+        return pair if self._outside() else None
+
+    def add_outside(self, pair: tuple[Any, Any]) -> None:
+        """Show the whole batch to the metrics that run on the host."""
+        whole = [each(self._ranks.joined, one) for one in pair]
+        for metric in self._outside().values():
+            metric.update(*whole)
+
+    def loss(self) -> float:
+        """The loss so far, over all ranks. Waits for the device."""
+        total, count = self._ranks.stacked(self._totals["loss"].get()).sum(axis=0).tolist()
+        return total / (count or 1)
+
+    def results(self) -> dict[str, float]:
+        """The loss and the metrics over all ranks, after which the tally must be reset."""
+        results = {"loss": self.loss()}
+        for name, metric in self.metrics.items():
+            if name in self._totals and self._ranks.size > 1:
+                self._totals[name].set(self._ranks.stacked(self._totals[name].get()).sum(axis=0))
+            results[name] = float(metric.compute())
+        return results
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every rank's sums, and the state of the other metrics that have any."""
+        sums = {name: self._ranks.stacked(totals.get()) for name, totals in self._totals.items()}
+        others = {name: one.state_dict() for name, one in self._outside().items() if hasattr(one, "state_dict")}
+        return {"sums": sums, "others": others}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Continue from what `state_dict` gave, on any number of ranks."""
+        self.reset()
+        for name in self._totals.keys() & saved["sums"].keys():
+            self._totals[name].set(np.asarray(saved["sums"][name])[self._ranks.rank :: self._ranks.size].sum(axis=0))
+        for name in self._outside().keys() & saved["others"].keys():
+            self.metrics[name].load_state_dict(saved["others"][name])
+
+    def _outside(self) -> dict[str, Any]:
+        return {name: one for name, one in self.metrics.items() if name not in self._totals}
+
+
+def widened(value: Any) -> Any:
+    """A tensor detached, and in 32 bits or more."""
+    return value.detach().astype(dtypes.wide(value.dtype)) if isinstance(value, Tensor) else value

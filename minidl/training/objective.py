@@ -1,44 +1,64 @@
-"""A batch's loss, and how much it weighs in the mean over an epoch, over accumulated batches, or over ranks."""
+"""A batch's loss; what it weighs in a mean over batches or ranks; and the mistakes that the costs' reports show."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
 
-from minidl import costs
+import numpy as np
+
 from minidl.autograd.modes import autocast, no_grad
-from minidl.backend.core import dtypes
+from minidl.backend.core import dtypes, recording
 from minidl.backend.core.array import Array
-from minidl.backend.core.compute import Table, compute
-from minidl.backend.core.operators import where
-from minidl.backend.core.reductions import sum_of
-from minidl.backend.core.scalar import Scalar, TableSymbol
 from minidl.compiler import compile
+from minidl.costs.reports import Report, listening
 from minidl.data.parts import first
 from minidl.modules.module import Module
 from minidl.tensors.tensor import Tensor
 
-if TYPE_CHECKING:
-    from minidl.training.trainer import Trainer
+shown: ContextVar[list[tuple[Any, Any]]] = ContextVar("shown")  # What `Trainer.loss` gave its cost.
 
-CLASS_COSTS = (costs.CrossEntropy, costs.Focal, costs.MarginCrossEntropy)
-BINARY_COSTS = (costs.BCE, costs.SigmoidFocal)
-SCORE_COSTS = (*CLASS_COSTS, *BINARY_COSTS, costs.Hinge)  # All that take a classifier's raw scores.
+
+class Learner(Protocol):
+    """A `Trainer`'s public settings. They are read when needed, since a callback may replace any of them."""
+
+    model: Module
+    cost: Any
+    optimizer: Any
+    scaler: Any
+    scheduler: Any
+    schedule_every: str | None
+    precision: str
+    max_grad_norm: float | None
+    accumulate: int
+
+    def loss(self, x: Any, y: Any) -> Tensor: ...
 
 
 class Outcome(NamedTuple):
-    """`weight` is what the cost divided by. `pair` is the prediction and target that it got, if they are known."""
+    """A batch's loss, and what it was divided by, or None for a sum.
+
+    `cost` is the one that judged the target, even inside a wrapper. `pair` is the prediction and target, if known.
+    """
 
     loss: Tensor
-    weight: Array | float
+    weight: Array | float | None
+    cost: Any
+    report: Report | None
     pair: tuple[Any, Any] | None
 
 
-class Witness:
-    """Where `Trainer.loss` leaves what it gave the cost. No recording watches it."""
+def modules_of(learner: Learner) -> dict[str, Module]:
+    """The model, and the cost if it is a module."""
+    return {name: one for name, one in (("model", learner.model), ("cost", learner.cost)) if isinstance(one, Module)}
 
-    pairs: list[tuple[Any, Any]] | None = None
+
+def sharing_ranks(cost: Any) -> int:
+    """Over how many ranks a cost shares out its classes. Each of them gets the loss of the whole batch."""
+    return getattr(getattr(cost, "group", None), "size", 1)
 
 
 def call(model: Module, x: Any) -> Any:
@@ -65,57 +85,84 @@ def _mode(module: Module) -> bool:
     return module.training if module._mode_after_freeze is None else module._mode_after_freeze
 
 
-def is_summed(cost: Any) -> bool:
-    """Whether the losses of a batch's parts add up to the batch's, so that no mean is taken."""
-    return getattr(cost, "reduction", None) == "sum"
-
-
-def spans_ranks(cost: Any) -> int:
-    """Over how many ranks a cost shares out its classes. Each of them gets the loss of the whole batch."""
-    shared = isinstance(cost, costs.PartialFC | costs.MarginCrossEntropy) and cost.group is not None
-    return cost.group.size if shared else 1
-
-
-def class_cost(cost: Any) -> Any:
-    """The cost that reads the labels, if they are classes; else None."""
-    inner = cost.margin if isinstance(cost, costs.PartialFC) else cost
-    return inner if isinstance(inner, CLASS_COSTS) else None
-
-
-def measure(trainer: Trainer, x: Any, y: Any, needs_prediction: bool) -> Outcome:
-    """Run `trainer.loss` in the trainer's precision."""
-    witness = trainer._witness
-    pairs = witness.pairs = []
+def measure(learner: Learner, x: Any, y: Any, needs_prediction: bool) -> Outcome:
+    """Run `learner.loss` in its precision."""
+    pairs: list[tuple[Any, Any]] = []
+    token = shown.set(pairs)
     try:
-        with autocast(trainer.precision):
+        with autocast(learner.precision), listening() as reports:
             # A compiled function inside a recording has the values that it names watched.
-            loss = (compile(trainer.loss) if trainer._compiles and trainer._has_own_loss else trainer.loss)(x, y)
+            loss = (compile(learner.loss) if recording.current.recorder else learner.loss)(x, y)
     finally:
-        witness.pairs = None
+        shown.reset(token)
     if not isinstance(loss, Tensor) or loss.size != 1:
         found = f"has the shape {loss.shape}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
         raise ValueError(f'Trainer needs a tensor of one number as the loss, but it {found}. Use reduction="mean".')
-    rows = first(x).shape[0]
-    if pairs:
-        return Outcome(loss, _divisor(trainer.cost, rows, *map(first, pairs[0])), pairs[0])
-    if not needs_prediction:
-        return Outcome(loss, float(rows), None)
-    with no_grad(), autocast(trainer.precision), in_mode(False, trainer.model):
-        return Outcome(loss, float(rows), (call(trainer.model, x), y))
+    if needs_prediction and not pairs:
+        with no_grad(), autocast(learner.precision), in_mode(False, learner.model):
+            pairs.append((call(learner.model, x), y))
+    # Costs of different targets have no common divisor, so their sum counts as a mean over the rows.
+    alike = all(_same_values(one.target, reports[0].target) for one in reports)
+    report = next((one for one in reports if alike or _same_values(one.target, first(y))), None)
+    cost, weight = learner.cost if report is None else report.cost, first(x).shape[0]
+    if getattr(learner.cost, "reduction", None) == "sum" or (
+        report and report.loss is loss and cost.reduction == "sum"
+    ):
+        weight = None
+    elif report and weight and cost.reduction == "mean" and (alike or cost is learner.cost):
+        weight = report.divisor
+    return Outcome(loss, weight, cost, report, pairs[0] if pairs else None)
 
 
-def _counted(label: Scalar, ignored: Scalar, weights: TableSymbol | None) -> Scalar:
-    label = label.astype(dtypes.int64)
-    return sum_of(where(label == ignored, 0, 1.0 if weights is None else weights[label]).astype(dtypes.float32))
+def _same_values(target: Tensor, other: Any) -> bool:
+    return isinstance(other, Tensor) and (target.data.buffer, target.size) == (other.data.buffer, other.size)
 
 
-def _divisor(cost: Any, rows: int, prediction: Any, target: Any) -> Array | float:
-    if not isinstance(cost, costs.Cost) or cost.reduction != "mean" or not isinstance(prediction, Tensor) or not rows:
-        return float(rows)
-    if (reader := class_cost(cost)) is None:
-        return float(prediction.size)
-    if reader is cost and target.shape == prediction.shape and dtypes.is_float(target.dtype):
-        return float(prediction.size // prediction.shape[1])
-    weights = cost.weight if isinstance(cost, costs.CrossEntropy) else None
-    table = None if weights is None else Table(weights.data)
-    return compute(_counted, target.data, reader.ignore_index, table, axis=tuple(range(target.ndim))).reshape(())
+class LabelCheck:
+    """Checks whole target arrays, by their names, as soon as a cost has reported what it takes."""
+
+    def __init__(self) -> None:
+        self._arrays: Mapping[str, np.ndarray] = {}
+        self._rule: tuple[str, int, int | None] | None = None
+
+    def accepts(self, arrays: Mapping[str, np.ndarray]) -> bool:
+        """Take the targets of a new run, and say whether they suit the latest report."""
+        self._arrays = arrays
+        return self._rule is None or not any(self._mistakes(*self._rule))
+
+    def check(self, report: Report, target: Any) -> None:
+        """Raise if the cost was given `target` unchanged, and would refuse a label of the whole data set."""
+        rule = type(report.cost).__name__, report.classes, getattr(report.cost, "ignore_index", None)
+        has_labels = report.classes or report.cost.target_kind == "binary"
+        if has_labels and rule != self._rule and _same_values(report.target, target):
+            for mistake in self._mistakes(*rule):
+                raise ValueError(mistake)
+            self._rule = rule
+
+    def _mistakes(self, cost: str, classes: int, ignored: int | None) -> Iterator[str]:
+        for name, array in self._arrays.items():
+            values = array if ignored is None else array[array != np.int64(ignored)]
+            broken = values[values != np.floor(values)][:1] if dtypes.is_float(values.dtype) else []
+            for value in map(float, (values.max(), values.min(), *broken) if values.size else ()):
+                if not classes and not 0 <= value <= 1:
+                    yield f"{name} holds the label {value:.10g}, but {cost} needs 0 to 1."
+                elif classes and not (0 <= value < classes and value.is_integer()):
+                    yield (
+                        f"{name} holds the label {value:.10g}, which is out of range: with {classes} classes a label "
+                        f"is a whole number in [0, {classes}). Give the model an output for each class, or renumber "
+                        "the labels with classes, y = np.unique(labels, return_inverse=True)."
+                    )
+
+
+def warn_of_probabilities(cost: Any, prediction: Tensor) -> None:
+    """Warn if a cost that takes raw scores is given the result of a softmax or sigmoid."""
+    if cost.target_kind not in ("classes", "binary"):
+        return
+    source = prediction if prediction._base is None else prediction._base
+    last = source._edge[0].name.capitalize() if source._edge is not None else None
+    if last in ("Softmax", "Sigmoid"):
+        warnings.warn(
+            f"The model ends in {last}, but {type(cost).__name__} takes raw scores (logits), so it will learn badly. "
+            f"Remove the final {last}.",
+            stacklevel=2,
+        )

@@ -17,6 +17,7 @@ from minidl.distributed.replicas import replicate
 from minidl.distributed.shards import shard_of
 from minidl.modules.module import Module
 from minidl.tensors.tensor import Tensor
+from minidl.training.objective import sharing_ranks
 
 
 class Ranks:
@@ -64,6 +65,17 @@ class Ranks:
             raise ValueError(
                 f"Every rank must pass the same {what}, but rank 0 has {values[0]} and rank {rank} has {values[rank]}. "
                 "Give each the whole data set: Trainer shares out every batch."
+            )
+
+    def check_sharing(self, cost: Any) -> None:
+        """Raise if a cost that shares out its classes does not suit these ranks, which share out the rows."""
+        sharing, kind = sharing_ranks(cost), getattr(cost, "target_kind", None)
+        if kind == "identities" and sharing not in (1, self.size):
+            raise ValueError("PartialFC is shared by several ranks, but the Trainer is not. Give both the same group.")
+        if kind == "classes" and sharing > 1 and self.size > 1:
+            raise ValueError(
+                "MarginCrossEntropy(group=...) needs all rows on every rank, but Trainer(group=...) shares them out. "
+                "Use costs.PartialFC to share both the rows and the classes."
             )
 
     def start(self, modules: Iterable[Module]) -> None:

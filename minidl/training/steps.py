@@ -3,60 +3,45 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
-from minidl import optim
 from minidl.autograd.modes import autocast
 from minidl.backend.core import dtypes
-from minidl.backend.core.array import Array
+from minidl.backend.core.array import Array, filled
+from minidl.backend.core.compute import compute
+from minidl.backend.core.operators import where
+from minidl.backend.core.scalar import Scalar
 from minidl.compiler import compile
 from minidl.data.parts import Parts, each
 from minidl.data.window import Window
 from minidl.distributed import average_gradients, sum_gradients
+from minidl.optim.gradients import clip_grad_norm, scale_gradients, scaled_loss, with_gradients
+from minidl.optim.groups import parameters_of
 from minidl.tensors.gradients import set_raw_grad
 from minidl.tensors.tensor import Tensor
-from minidl.training import checks
-from minidl.training.accumulation import RunningMean
+from minidl.training import objective
 from minidl.training.inputs import Inputs
-from minidl.training.objective import Outcome, call, is_summed, measure, spans_ranks
-from minidl.training.tally import Tally
-
-if TYPE_CHECKING:
-    from minidl.training.trainer import Trainer
+from minidl.training.metrics import Tally, widened
+from minidl.training.objective import Learner, Outcome, measure
+from minidl.training.ranks import Ranks
 
 
-def parameters_of(trainer: Trainer) -> list[Tensor]:
-    """The parameters of the model, the cost and the optimizer, each once."""
-    listed = [*(one for module in trainer._modules.values() for one in module.parameters()), *optimized(trainer)]
-    return list({id(one): one for one in listed}.values())
-
-
-def optimized(trainer: Trainer) -> list[Tensor]:
-    """The parameters that the optimizer updates."""
-    return [one for group in trainer.optimizer.param_groups for one in group["params"]]
+def _shares(before: Scalar, weight: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    total = before + weight
+    return total, where(total == 0, 0, before / total), where(total == 0, 0, weight / total)
 
 
 class TrainingSteps:
-    """A step on a window has no arguments and, unless a metric runs on the host, no result: a call only launches it."""
+    """Trains on one batch at a time. Given a `window` of samples on the device, a step gathers its batch by itself."""
 
     def __init__(
-        self, trainer: Trainer, inputs: Inputs, window: Window | None, labels: tuple[checks.Labels, ...]
+        self, learner: Learner, inputs: Inputs, window: Window | None, tally: Tally, ranks: Ranks, compiles: bool
     ) -> None:
-        self._trainer, self._inputs, self.window, self._labels = trainer, inputs, window, labels
-        self.device, self._cost = inputs.device, _cost_of(trainer)
-        self.tally = Tally(trainer._metrics, trainer.cost, trainer._ranks)
-        self._mean = RunningMean(inputs.device)
+        self.inputs, self.window, self.tally, self.labels = inputs, window, tally, objective.LabelCheck()
+        self._learner, self._ranks, self._compiles = learner, ranks, compiles
+        self._weight = filled(inputs.device, (), 0, dtypes.float64)  # Of the batches since the last update.
         self._steps: dict[tuple[int | None, bool, bool], Callable[..., Any]] = {}
-
-    def serves(self, inputs: Inputs, window: Window | None, labels: tuple[checks.Labels, ...]) -> bool:
-        """Whether steps made now with these arguments would be like these."""
-        return (self._inputs, self.window, self._labels, self._cost) == (
-            inputs,
-            window,
-            labels,
-            _cost_of(self._trainer),
-        )
 
     def run(self, batch: int | Parts, first: bool, update: bool) -> None:
         """Train on the window's next `batch` rows, or on a batch of tensors. `first` starts the gradients afresh."""
@@ -65,7 +50,7 @@ class TrainingSteps:
             pair = (self._steps.get(key) or self._make(*key))()
         else:
             step = self._steps.get((None, first, update)) or self._make(None, first, update)
-            pair = step(self._trainer._ranks.own_rows(batch))
+            pair = step(self._ranks.own_rows(batch))
         if pair is not None:
             self.tally.add_outside(pair)
 
@@ -73,93 +58,85 @@ class TrainingSteps:
         def training_step(batch: Parts | None = None) -> Any:
             return self._step(batch, size, first, update)
 
-        step = self._steps[size, first, update] = compile(training_step) if self._trainer._compiles else training_step
+        step = self._steps[size, first, update] = compile(training_step) if self._compiles else training_step
         return step
 
-    def _step(self, batch: Parts | None, size: int | None, first: bool, update: bool) -> Any:
-        trainer, parameters = self._trainer, parameters_of(self._trainer)
-        window = self.window
+    def _step(self, batch: Any, size: int | None, first: bool, update: bool) -> Any:
+        learner, window = self._learner, self.window
         if window is not None and size is not None:
-            x, y = self._inputs.batch(window.arrays, window.next_rows(trainer._ranks.share(size)), training=True)
+            x, y = self.inputs.batch(window.arrays, window.next_rows(self._ranks.share(size)), training=True)
         else:
-            x, y = self._inputs.batch(_arrays(batch), None, training=True)
+            x, y = self.inputs.batch(batch, None, training=True)
+        optimized = parameters_of(learner.optimizer)
+        parameters = [
+            *optimized,
+            *(one for part in objective.modules_of(learner).values() for one in part.parameters()),
+        ]
         if first:
             for parameter in parameters:
                 set_raw_grad(parameter, None)
-        outcome = measure(trainer, x, y, bool(self.tally.metrics))
-        if outcome.pair is not None and not trainer._has_own_loss:
-            checks.check_labels(trainer.cost, *outcome.pair, self._labels)
-        if outcome.pair is not None:
-            checks.warn_of_probabilities(trainer.cost, outcome.pair[0])
+        outcome = measure(learner, x, y, bool(self.tally.metrics))
+        self._ranks.check_sharing(outcome.cost)
+        if outcome.report is not None:
+            self.labels.check(outcome.report, y)
+            objective.warn_of_probabilities(outcome.cost, outcome.report.prediction)
         pair = self.tally.add(outcome)
         self._backward(parameters, outcome, first, update)
         if update:
-            self._update()
+            if learner.max_grad_norm is not None:
+                learner.scaler.unscale(learner.optimizer)
+                clip_grad_norm(optimized, learner.max_grad_norm)
+            learner.scaler.step(learner.optimizer)
+            learner.scaler.update()
         if window is not None and size is not None:
             window.advance(size)  # Last, so that all that reads the cursor may be fused into later kernels.
         return pair
 
     def _backward(self, parameters: list[Tensor], outcome: Outcome, first: bool, update: bool) -> None:
         """Add a batch to the gradients. Before an `update` they become those of all ranks' batches."""
-        trainer, group, loss, weight = self._trainer, self._trainer.group, outcome.loss, outcome.weight
-        if is_summed(trainer.cost):
-            trainer.scaler.scale(loss).backward()
+        learner, group, loss, weight = self._learner, self._ranks.group, outcome.loss, outcome.weight
+        if weight is None:
+            learner.scaler.scale(loss).backward()
             if update:
-                sum_gradients(optimized(trainer), group)
+                sum_gradients(parameters_of(learner.optimizer), group)
             return
         # Class centres get the whole batch's gradient, so all ranks must give the batch one share, and average each.
-        whole = group.size > 1 and spans_ranks(trainer.cost) > 1
+        whole = group.size > 1 and objective.sharing_ranks(outcome.cost) > 1
         if not (first and update):
-            counted = trainer._ranks.total(weight, self.device) if whole else weight
-            loss = self._mean.start(loss, counted) if first else self._mean.make_room(parameters, loss, counted)
+            counted = self._ranks.total(weight, self.inputs.device) if whole else weight
+            if first:
+                self._weight[...] = counted
+            else:  # The gradients stay the weighted mean of the batches so far: a sum could grow out of float16.
+                shares = [self.inputs.device.empty((), dtypes.wide(loss.dtype)) for _ in range(2)]
+                _, kept, added = compute(_shares, self._weight, counted, out=[self._weight, *shares])
+                scale_gradients(with_gradients("Trainer", parameters), kept)
+                loss = scaled_loss(loss, added)
             # Never 0 on all ranks, or a batch of ignored labels would erase the earlier gradients.
-            weight = weight + 1e-30 if whole else self._mean.weight
-        trainer.scaler.scale(loss).backward()
+            weight = weight + 1e-30 if whole else self._weight
+        learner.scaler.scale(loss).backward()
         if update or whole:
-            average_gradients(optimized(trainer), group, Tensor(weight) if isinstance(weight, Array) else weight)
-
-    def _update(self) -> None:
-        trainer = self._trainer
-        if trainer.max_grad_norm is not None:
-            trainer.scaler.unscale(trainer.optimizer)
-            optim.clip_grad_norm(optimized(trainer), trainer.max_grad_norm)
-        trainer.scaler.step(trainer.optimizer)
-        trainer.scaler.update()
+            share = Tensor(weight) if isinstance(weight, Array) else weight
+            average_gradients(parameters_of(learner.optimizer), group, share)
 
 
 class EvaluationSteps:
     """`evaluate` counts a batch in `tally`, and `predict` returns its output. Call them in eval mode, with no tape."""
 
-    def __init__(self, trainer: Trainer, inputs: Inputs, metrics: Mapping[str, Any]) -> None:
-        self.inputs, self._trainer, self._cost = inputs, trainer, _cost_of(trainer)
-        self.tally = Tally(metrics, trainer.cost, trainer._ranks)
-        self.evaluate, self.predict = (
-            _by_length(step) if trainer._compiles else step for step in (self._evaluate, self._predict)
-        )
-
-    def serves(self, inputs: Inputs) -> bool:
-        """Whether steps made now for `inputs` would be like these."""
-        return (self.inputs, self._cost) == (inputs, _cost_of(self._trainer))
+    def __init__(self, learner: Learner, inputs: Inputs, tally: Tally, compiles: bool) -> None:
+        self._learner, self.inputs, self.tally = learner, inputs, tally
+        self.evaluate, self.predict = (_by_length(one) if compiles else one for one in (self._evaluate, self._predict))
 
     def _evaluate(self, batch: Parts) -> Any:
-        x, y = self.inputs.batch(_arrays(batch), None, training=False)
-        return self.tally.add(measure(self._trainer, x, y, bool(self.tally.metrics)))
+        x, y = self.inputs.batch(batch, None, training=False)
+        return self.tally.add(measure(self._learner, x, y, bool(self.tally.metrics)))
 
     def _predict(self, batch: Parts) -> Any:
-        x, _ = self.inputs.batch(_arrays(batch), None, training=False)
-        with autocast(self._trainer.precision):
-            return each(lambda output: output.astype(dtypes.wide(output.dtype)), call(self._trainer.model, x))
+        x, _ = self.inputs.batch(batch, None, training=False)
+        with autocast(self._learner.precision):
+            return each(widened, objective.call(self._learner.model, x))
 
 
 def _by_length(step: Callable[[Parts], Any]) -> Callable[[Parts], Any]:
     """`step`, compiled apart for each batch length. Each data set ends in another, and that deserves no warning."""
     compiled = functools.lru_cache(maxsize=8)(lambda rows: compile(step))
     return lambda batch: compiled(len(next(iter(batch.values()))))(batch)
-
-
-def _cost_of(trainer: Trainer) -> tuple[Any, bool]:
-    return trainer.cost, is_summed(trainer.cost)
-
-
-def _arrays(batch: Any) -> dict[str, Array]:
-    return {name: part.data for name, part in batch.items()}

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
+import numbers
 import os
+import warnings
 from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
@@ -13,21 +16,17 @@ import numpy as np
 from minidl import costs, optim
 from minidl.autograd.modes import no_grad
 from minidl.backend.core import dtypes, recording
-from minidl.data.batches import ArrayBatches
 from minidl.data.parts import Parts, each
 from minidl.distributed import Group
 from minidl.functional.inputs import require_number
 from minidl.modules.module import Module
+from minidl.optim.groups import parameters_of
 from minidl.tensors.tensor import Tensor
-from minidl.training import arguments
-from minidl.training.checkpoints import Checkpoint
-from minidl.training.checks import labels_of
+from minidl.training.checkpoints import Checkpoint, Position
 from minidl.training.history import History
-from minidl.training.inputs import Batches, Inputs
-from minidl.training.metric_names import named_metrics
-from minidl.training.metrics import Mean
-from minidl.training.objective import SCORE_COSTS, Witness, call, in_mode, spans_ranks
-from minidl.training.position import Position
+from minidl.training.inputs import Batches, Inputs, check_fields, fields_of
+from minidl.training.metrics import Mean, Tally, named_metrics
+from minidl.training.objective import call, in_mode, modules_of, sharing_ranks, shown
 from minidl.training.ranks import Ranks
 from minidl.training.run import Run
 from minidl.training.steps import EvaluationSteps, TrainingSteps
@@ -75,19 +74,23 @@ class Trainer(recording.Watched):
         *,
         compile: bool = True,
     ) -> None:
-        arguments.check_parts(model, cost, optimizer)
-        arguments.check_schedule(scheduler, schedule_every, optimizer)
+        if not isinstance(model, Module):
+            raise TypeError(f"Trainer needs a Module as its model but got {model!r}. It compiles the step itself.")
+        if cost is not None and (isinstance(cost, type) or not callable(cost)):
+            raise TypeError(f"Trainer needs a cost such as costs.CrossEntropy() second but got {cost!r}.")
+        if optimizer is not None and not isinstance(optimizer, optim.Optimizer):
+            raise TypeError(f"Trainer needs an optimizer such as optim.Adam(model.parameters()) but got {optimizer!r}.")
         if str(precision) not in _PRECISIONS:
             raise ValueError(f'precision must be "float32", "bfloat16" or "float16" but is {precision!r}.')
         if max_grad_norm is not None:
             require_number("Trainer", "max_grad_norm", max_grad_norm, float(np.finfo(dtypes.float32).tiny))
         self.model, self.cost, self.optimizer, self.precision = model, cost, optimizer, str(precision)
         self.scheduler, self.schedule_every = scheduler, schedule_every
-        self.max_grad_norm, self.accumulate = max_grad_norm, arguments.count("accumulate", accumulate, 1)
+        self.max_grad_norm, self.accumulate = max_grad_norm, _count("accumulate", accumulate, 1)
         self.scaler = optim.LossScaler(enabled=self.precision == "float16")
-        self._metrics, self._ranks, self._compiles = named_metrics(metrics, cost), Ranks(group), compile
-        arguments.check_sharing(cost, self._metrics, self._ranks.size)
-        self._witness, self._position, self._batch_size, self._augment = Witness(), Position(), 128, None
+        self._metrics, self._ranks, self._compiles = named_metrics(metrics), Ranks(group), compile
+        self._check_schedule()
+        self._position, self._batch_size, self._augment = Position(), 128, None
         self._fields: dict[str, tuple[Any, ...]] = {}
         self._run: Run | None = None
         self._training_steps: TrainingSteps | None = None
@@ -114,7 +117,7 @@ class Trainer(recording.Watched):
         return self._ranks.group
 
     def loss(self, x: Any, y: Any) -> Tensor:
-        """A batch's loss: `cost(model(x), y)`, where a tuple's members become arguments. Override it freely."""
+        """A batch's loss: `cost(model(x), y)`, where a tuple's members become  Override it freely."""
         if self.cost is None:
             raise ValueError("This Trainer has no cost. Pass one, or override Trainer.loss(x, y).")
         if y is None and isinstance(self.cost, costs.Cost):
@@ -123,8 +126,7 @@ class Trainer(recording.Watched):
                 "autoencoder, x again), or batches of (x, y), or override Trainer.loss(x, y)."
             )
         prediction = call(self.model, x)
-        if self._witness.pairs is not None:
-            self._witness.pairs.append((prediction, y))
+        shown.get([]).append((prediction, y))
         return self.cost(prediction, *(y if isinstance(y, tuple) else () if y is None else (y,)))
 
     def fit(
@@ -161,25 +163,26 @@ class Trainer(recording.Watched):
         Raises:
             FloatingPointError: If the loss, a gradient or a weight becomes NaN or infinite.
         """
-        epochs = arguments.count("epochs", epochs, 0)
+        epochs = _count("epochs", epochs, 0)
         callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
         if self._run is not None:
             raise RuntimeError("This Trainer is already in fit. A callback may call evaluate, predict and stop.")
         if resume and checkpoint is None:
             raise ValueError("resume=True needs a file to resume from. Pass checkpoint=path too.")
-        arguments.check_trainable(self)
+        self._check_trainable()
         inputs = Inputs.of(self.model, augment)
         batches = inputs.batches(x, y, batch_size, drop_last)
         held_out = None if validation is None else inputs.validation(validation, batch_size)
-        fields = arguments.fields_of(batches)
+        fields = fields_of(batches)
         if held_out is not None:
-            arguments.check_fields(fields, held_out)
+            check_fields(fields, held_out)
         steps = self._steps_for(inputs, batches, held_out)
         self._position, self._batch_size, self._augment, self._fields = Position(), batch_size, augment, fields
-        file = None if checkpoint is None else Checkpoint(checkpoint, self, steps.tally, callbacks)
-        self._run = Run(self, steps, batches, held_out, file, callbacks)
+        file = None if checkpoint is None else Checkpoint(checkpoint, self, self._position, steps.tally, callbacks)
+        evaluate = functools.partial(self._evaluate, inputs)
+        self._run = Run(self, self._position, self._ranks, steps, batches, held_out, evaluate, file)
         try:
-            self._run.fit(epochs, resume, progress)
+            self._run.fit(epochs, resume, callbacks, progress)
         finally:
             self._run = None
         return self.history
@@ -198,7 +201,7 @@ class Trainer(recording.Watched):
         self._ranks.require_equal("data to evaluate", batches.settings)
         inside_epoch = self._run is not None and self._position.batches
         with self._evaluation_steps_for(inputs).tally.on_copies() if inside_epoch else nullcontext():
-            return self._evaluate(batches, inputs)
+            return self._evaluate(inputs, batches)
 
     def predict(self, x: Any, batch_size: int | None = None, augment: Any = None) -> Any:
         """The model's outputs in eval mode, as an array or a tuple of them. The arguments are as in `evaluate`."""
@@ -209,21 +212,17 @@ class Trainer(recording.Watched):
         return tuple(map(np.concatenate, zip(*outputs))) if isinstance(outputs[0], tuple) else np.concatenate(outputs)
 
     @property
-    def _modules(self) -> dict[str, Module]:
-        return {name: one for name, one in (("model", self.model), ("cost", self.cost)) if isinstance(one, Module)}
-
-    @property
     def _has_own_loss(self) -> bool:
         return getattr(self.loss, "__func__", None) is not Trainer.loss
 
     def _as_in_fit(self, x: Any, y: Any, batch_size: int | None, augment: Any) -> tuple[Inputs, Batches]:
         inputs = Inputs.of(self.model, augment or self._augment)
         batches = inputs.batches(x, y, self._batch_size if batch_size is None else batch_size)
-        arguments.check_fields(self._fields, batches)
+        check_fields(self._fields, batches)
         return inputs, batches
 
-    def _evaluate(self, batches: Iterable[Parts], inputs: Inputs | None = None) -> dict[str, float]:
-        steps = self._evaluation_steps_for(inputs or Inputs.of(self.model, self._augment))
+    def _evaluate(self, inputs: Inputs, batches: Iterable[Parts]) -> dict[str, float]:
+        steps = self._evaluation_steps_for(inputs)
         steps.tally.reset()
         with no_grad(), in_mode(False, self.model, self.cost):
             for batch in batches:
@@ -231,21 +230,59 @@ class Trainer(recording.Watched):
                     steps.tally.add_outside(pair)
         return steps.tally.results()
 
-    def _steps_for(self, inputs: Inputs, batches: Any, validation: Any) -> TrainingSteps:
+    def _steps_for(self, inputs: Inputs, batches: Batches, validation: Batches | None) -> TrainingSteps:
         """The latest run's steps if they suit this one, so that nothing is recorded again."""
         steps = self._training_steps
-        window = batches.open_window(steps.window if steps else None) if isinstance(batches, ArrayBatches) else None
-        labels = (*labels_of("y", batches, self.cost), *labels_of("The validation y", validation, self.cost))
-        if steps is None or not steps.serves(inputs, window, labels):
-            steps = self._training_steps = TrainingSteps(self, inputs, window, labels)
+        window = batches.open_window(steps.window if steps else None)
+        targets = {"y": batches.columns.get("y"), "The validation y": validation and validation.columns.get("y")}
+        labels = {name: column.values for name, column in targets.items() if column and not column.on_disk}
+        if steps is None or (steps.inputs, steps.window) != (inputs, window) or not steps.labels.accepts(labels):
+            tally = Tally(self._metrics, self._ranks)
+            steps = self._training_steps = TrainingSteps(self, inputs, window, tally, self._ranks, self._compiles)
+            steps.labels.accepts(labels)
         return steps
 
     def _evaluation_steps_for(self, inputs: Inputs) -> EvaluationSteps:
-        if self._evaluation_steps is None or not self._evaluation_steps.serves(inputs):
+        classifies = getattr(self.cost, "target_kind", None) in ("classes", "binary") and sharing_ranks(self.cost) == 1
+        metrics = self._metrics or named_metrics("accuracy" if classifies and not self._has_own_loss else None)
+        steps = self._evaluation_steps
+        if steps is None or (steps.inputs, steps.tally.metrics.keys()) != (inputs, metrics.keys()):
             # Copies, so that an evaluation from a callback leaves the epoch's sums alone.
-            metrics = {name: copy.copy(one) if isinstance(one, Mean) else one for name, one in self._metrics.items()}
-            classifies = isinstance(self.cost, SCORE_COSTS)
-            if not metrics and classifies and not self._has_own_loss and spans_ranks(self.cost) == 1:
-                metrics = named_metrics("accuracy", self.cost)
-            self._evaluation_steps = EvaluationSteps(self, inputs, metrics)
-        return self._evaluation_steps
+            metrics = {name: copy.copy(one) if isinstance(one, Mean) else one for name, one in metrics.items()}
+            steps = self._evaluation_steps = EvaluationSteps(self, inputs, Tally(metrics, self._ranks), self._compiles)
+        return steps
+
+    def _check_schedule(self) -> None:
+        scheduler, every = self.scheduler, self.schedule_every
+        if every not in ("step", "epoch") and (scheduler is not None or every is not None):
+            raise ValueError(
+                f'A scheduler needs schedule_every="step" or "epoch", as its lengths count, but got {every!r}.'
+            )
+        if getattr(scheduler, "optimizer", self.optimizer) is not self.optimizer:
+            raise ValueError("The scheduler belongs to another optimizer than the Trainer's. Make it from that one.")
+        if isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau) and every != "epoch":
+            raise ValueError('ReduceLROnPlateau judges the loss of an epoch, so it needs schedule_every="epoch".')
+
+    def _check_trainable(self) -> None:
+        if self.optimizer is None:
+            raise ValueError("fit needs an optimizer. Use Trainer(model, cost, optim.Adam(model.parameters())).")
+        self._check_schedule()
+        trained = {id(one) for one in parameters_of(self.optimizer) if one.requires_grad}
+        if not trained:
+            raise ValueError("Every parameter of the optimizer is frozen, so nothing can learn. Unfreeze some.")
+        owned = [{id(one) for one in module.parameters() if one.requires_grad} for module in modules_of(self).values()]
+        if not self._has_own_loss and all(map(trained.isdisjoint, owned)):
+            raise ValueError("The optimizer holds none of this model's parameters. Make it from model.parameters().")
+        if any(of_cost - trained for of_cost in owned[1:]):
+            warnings.warn(
+                f"The optimizer lacks the parameters of {type(self.cost).__name__}, so they will not learn. "
+                "Give it [*model.parameters(), *cost.parameters()].",
+                stacklevel=3,
+            )
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    """`value`, which must be a whole number from `least` up."""
+    if not isinstance(value, numbers.Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, but is {value!r}.")
+    return int(value)
