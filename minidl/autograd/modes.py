@@ -1,4 +1,4 @@
-"""Each thread's switches: whether operations are taped, and the precision of matrix products."""
+"""Each thread's switches: whether operations are taped or observed, and the precision of matrix products."""
 
 import functools
 import threading
@@ -14,6 +14,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class _Modes(threading.local):
     taping = True
     autocast: DType | None = None
+    hooks: tuple[Callable[[Any], Any], ...] = ()
+    # Kept only while there are hooks: the application in progress, and the running module's path and the module.
+    application: Any = None
+    layer: tuple[str, Any] = ("", None)
 
 
 modes = _Modes()

@@ -11,29 +11,37 @@ from minidl.autograd.modes import setting
 from minidl.backend.core import recording
 from minidl.backend.core.view import View
 
-# Where a gradient goes: (operation, number of its result), or (leaf, None).
+# Where a gradient goes: (entry, number of its result), or (leaf, None).
 Edge: TypeAlias = tuple[Any, int | None]
-Rule: TypeAlias = Callable[["Operation", list[Any], tuple[bool, ...]], Sequence[Any]]
 
 _clock = itertools.count()
 
 
-class Operation:
-    """One taped operation. `rule(self, its results' gradients, which inputs need one)` gives the inputs' gradients."""
+class Entry:
+    """One application on the tape: where its inputs' gradients go, and its results' dtypes."""
 
-    __slots__ = ("dtypes", "inputs", "name", "recorded", "rule", "saved", "time", "twice")
+    __slots__ = ("dtypes", "inputs", "name", "recorded", "saved", "time", "twice")
+    dtypes: list[Any]
 
-    def __init__(
-        self, name: str, inputs: list[Edge | None], dtypes: list[Any], rule: Rule, saved: Sequence[View], twice: bool
-    ) -> None:
-        self.name, self.inputs, self.dtypes, self.twice = name, inputs, dtypes, twice
-        self.rule: Rule | None = rule
-        self.saved = [(view.buffer, view.buffer.version) for view in saved]
+    def __init__(self, name: str, inputs: list[Edge | None], twice: bool) -> None:
+        self.name, self.inputs, self.twice = name, inputs, twice
+        self.saved: Any = []  # The buffers that its gradients read, with their versions; None once they are freed.
         self.time, self.recorded = next(_clock), recording.current.recorder is not None
 
-    def check(self, create_graph: bool) -> Rule:
-        """The rule, if it can still be applied."""
-        if self.rule is None:
+    def gradients(self, grads: list[Any], needed: tuple[bool, ...]) -> Sequence[Any]:
+        """The gradients of the inputs, at least of those that are `needed`, from those of the results."""
+        raise NotImplementedError
+
+    def free(self) -> None:
+        """Let go of all that the gradients read."""
+
+    def watch(self, view: View) -> None:
+        """Refuse the gradients if `view` is changed before they are taken."""
+        self.saved.append((view.buffer, view.buffer.version))
+
+    def check(self, create_graph: bool) -> None:
+        """Raise unless the gradients can still be taken."""
+        if self.saved is None:
             raise RuntimeError(
                 f"backward reached {self.name} a second time, after its saved tensors were freed. "
                 "Pass retain_graph=True the first time, or detach() what is carried from one step to the next."
@@ -51,7 +59,6 @@ class Operation:
                 f"Taking the gradient of {self.name}, which ran outside the compiled function,",
                 "Move it inside, or detach() its result.",
             )
-        return self.rule
 
 
 def backward(
@@ -65,8 +72,8 @@ def backward(
     """The gradients at the `wanted` edges, by default at every leaf. `add(a, b, dtype)` sums two gradients."""
     useful = None if wanted is None else _leading_to(start, wanted)
     arrived: dict[Edge, Any] = {}
-    waiting: dict[int, Operation] = {}
-    latest: list[int] = []  # A heap. An operation's users are all later than it, so they have gone before it.
+    waiting: dict[int, Entry] = {}
+    latest: list[int] = []  # A heap. An entry's users are all later than it, so they have gone before it.
 
     def send(edge: Edge, value: Any) -> None:
         target, number = edge
@@ -80,33 +87,34 @@ def backward(
     send(start, gradient)
     with setting(taping=create_graph, autocast=None):
         while latest:
-            operation = waiting.pop(-heapq.heappop(latest))
+            entry = waiting.pop(-heapq.heappop(latest))
             gradients, needed = [], []
-            for number in range(len(operation.dtypes)):
-                result = (operation, number)
+            for number in range(len(entry.dtypes)):
+                result = (entry, number)
                 gradients.append(arrived.get(result) if wanted and result in wanted else arrived.pop(result, None))
-            for edge in operation.inputs:
+            for edge in entry.inputs:
                 needed.append(edge is not None and (useful is None or edge[0] in useful or edge in (wanted or ())))
-            rule = operation.check(create_graph)
-            for edge, need, value in zip(operation.inputs, needed, rule(operation, gradients, tuple(needed))):
+            entry.check(create_graph)
+            for edge, need, value in zip(entry.inputs, needed, entry.gradients(gradients, tuple(needed))):
                 if edge is not None and need and value is not None:
                     send(edge, value)
-            if operation.saved and not retain_graph:
-                operation.rule, operation.saved = None, []
+            if entry.saved and not retain_graph:
+                entry.saved = None
+                entry.free()
     return arrived
 
 
-def _leading_to(start: Edge, wanted: Collection[Edge]) -> set[Operation]:
-    """The operations between `start` and any of `wanted`."""
-    seen: set[Operation] = set()
+def _leading_to(start: Edge, wanted: Collection[Edge]) -> set[Entry]:
+    """The entries between `start` and any of `wanted`."""
+    seen: set[Entry] = set()
     stack = [start]
     while stack:
         target, number = stack.pop()
         if number is not None and target not in seen:
             seen.add(target)
             stack.extend(edge for edge in target.inputs if edge is not None)
-    useful: set[Operation] = set()
-    for operation in sorted(seen, key=lambda one: one.time):
-        if any(edge is not None and (edge in wanted or edge[0] in useful) for edge in operation.inputs):
-            useful.add(operation)
+    useful: set[Entry] = set()
+    for entry in sorted(seen, key=lambda one: one.time):
+        if any(edge is not None and (edge in wanted or edge[0] in useful) for edge in entry.inputs):
+            useful.add(entry)
     return useful

@@ -7,6 +7,7 @@ import numbers
 import operator
 from typing import Any
 
+from minidl.autograd.modes import modes, no_grad
 from minidl.backend.core import dtypes
 from minidl.backend.core.array import Array
 from minidl.backend.core.compute import compute, position
@@ -20,6 +21,7 @@ from minidl.backend.core.operators import (
     exponent,
     fast_exp,
     floor,
+    isfinite,
     log,
     maximum,
     rsqrt,
@@ -31,10 +33,11 @@ from minidl.backend.core.reductions import softmax_of, sum_of
 from minidl.backend.core.scalar import Scalar
 from minidl.costs.binary import focus
 from minidl.costs.cost import Cost
-from minidl.costs.rows import Labels, log_odds_against, over_ranks, read_labels, reduce_rows, row_statistics, scores_map
+from minidl.costs.rows import Labels, log_odds_against, over_ranks, read_labels, reduce_rows, row_statistics
 from minidl.distributed.group import Group, checked_group
-from minidl.tensors.elementwise import apply
-from minidl.tensors.tensor import Tensor, track
+from minidl.tensors.elementwise import apply, evaluate
+from minidl.tensors.operation import with_gradient
+from minidl.tensors.tensor import Tensor
 
 
 class _ClassCost(Cost):
@@ -112,28 +115,15 @@ def _total_weight(weight: Scalar, dtype: Any) -> Scalar:
     return sum_of(weight.astype(dtype))
 
 
-def _share(target: Scalar, weight: Scalar | None, kept: Scalar, share: Scalar, dtype: Any) -> Scalar:
-    smoothed = kept * target.astype(dtype) + share
-    return smoothed if weight is None else smoothed * weight.astype(dtype)
-
-
-def _soft_statistics(x: Scalar, *mixture: Any) -> list[Scalar]:
-    share = _share(*mixture)
-    return [*softmax_of(x), sum_of(share), sum_of(where(share == 0, 0, share * x))]
+def _soft_statistics(x: Scalar, target: Scalar, weight: Scalar | None, kept: Scalar, spread: Scalar) -> list[Scalar]:
+    dtype = dtypes.wide(x.dtype)
+    share = kept * target.astype(dtype) + spread
+    share = share if weight is None else share * weight.astype(dtype)
+    return [*softmax_of(x), sum_of(share), sum_of(share * where((share == 0) & ~isfinite(x), 0, x))]
 
 
 def _soft_cross_entropy(top: Scalar, total: Scalar, mass: Scalar, matched: Scalar) -> Scalar:
     return mass * top - matched + mass * log(total)
-
-
-def _soft_scores_grad(x: Scalar, top: Scalar, of_total: Scalar, of_matched: Scalar, *mixture: Any) -> Scalar:
-    return (of_total * fast_exp(x - top) + of_matched * _share(*mixture)).astype(x.dtype)
-
-
-def _soft_target_grad(x: Scalar, of_mass: Scalar, of_matched: Scalar, weight: Any, kept: Scalar, dtype: Any) -> Scalar:
-    return (
-        (of_mass + of_matched * x) * (kept if weight is None else kept * weight.astype(dtypes.wide(x.dtype)))
-    ).astype(dtype)
 
 
 class CrossEntropy(_ClassCost):
@@ -159,7 +149,7 @@ class CrossEntropy(_ClassCost):
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         """The reduced terms, one for each row."""
         scores, target = self._batch(prediction, target)
-        name, weights = type(self).__name__, self._class_weights("weight", self.weight, scores)
+        weights = self._class_weights("weight", self.weight, scores)
         spread = None if weights is None else weights.reshape(-1, *[1] * (scores.ndim - 2))
         smoothing: tuple[Any, ...] = (1.0 - self.label_smoothing, self.label_smoothing / scores.shape[1])
         if target.shape == scores.shape and dtypes.is_float(target.dtype):
@@ -174,26 +164,14 @@ class CrossEntropy(_ClassCost):
             smoothing += (float(scores.shape[1]),)
         else:
             smoothing += (compute(_total_weight, weights, dtypes.wide(scores.dtype), axis=(0,)),)
-        top, rest, chosen, total = row_statistics(name, scores, labels.indices, None, bool(smoothing), spread)
+        top, rest, chosen, total = row_statistics(scores, labels.indices, None, bool(smoothing), spread)
         operands = (top, rest, chosen, labels.indices, labels.weights, total, *smoothing)
-        loss = self._unbatched(reduce_rows(name, _cross_entropy, operands, divisor), prediction)
+        loss = self._unbatched(reduce_rows(_cross_entropy, operands, divisor), prediction)
         return self._reported(loss, divisor, scores, target, scores.shape[1])
 
     def _of_probabilities(self, x: Tensor, target: Tensor, weights: Array | None, kept: float, share: float) -> Tensor:
-        name, mixture = type(self).__name__, (weights, kept, share, dtypes.wide(x.dtype))
-        top, *found = compute(_soft_statistics, x.data, target.data, *mixture, axis=(1,))
-
-        def rule(grads: list[Tensor | None], needed: tuple[bool, ...]) -> list[Tensor | None]:
-            total, mass, matched = (0.0 if grad is None else grad for grad in grads)
-            return [
-                apply(_soft_scores_grad, (x, top, total, matched, target, *mixture)) if needed[0] else None,
-                apply(_soft_target_grad, (x, mass, matched, weights, kept, target.dtype), shape=x.shape)
-                if needed[1]
-                else None,
-            ]
-
-        statistics = track(name, tuple(found), [x, target], rule, [x, target, weights])
-        return reduce_rows(name, _soft_cross_entropy, (top, *statistics), self._fixed_divisor(x.shape))
+        statistics = evaluate(_soft_statistics, (x, target, weights, kept, share), (1,), fused=True)
+        return reduce_rows(_soft_cross_entropy, statistics, self._fixed_divisor(x.shape))
 
 
 def _focal(top: Scalar, rest: Scalar, chosen: Scalar, index: Scalar, alpha: Scalar, gamma: Any) -> Scalar:
@@ -225,10 +203,10 @@ class Focal(_ClassCost):
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         """The reduced terms, one for each row."""
         scores, target = self._batch(prediction, target)
-        name, alpha = type(self).__name__, self.alpha
+        alpha = self.alpha
         weights = self._class_weights("alpha", alpha, scores) if isinstance(alpha, Tensor) else None
         labels, divisor = self._labels(scores.shape, scores.dtype, target, weights)
-        top, rest, chosen, _ = row_statistics(name, scores, labels.indices)
+        top, rest, chosen, _ = row_statistics(scores, labels.indices)
         operands = (
             top,
             rest,
@@ -237,7 +215,7 @@ class Focal(_ClassCost):
             alpha if weights is None else labels.weights,
             exponent(self.gamma),
         )
-        loss = self._unbatched(reduce_rows(name, _focal, operands, divisor), prediction)
+        loss = self._unbatched(reduce_rows(_focal, operands, divisor), prediction)
         return self._reported(loss, divisor, scores, target, scores.shape[1])
 
 
@@ -267,10 +245,18 @@ def _margin_cross_entropy(index: Scalar, *row: Any) -> Scalar:
     return where(index < 0, 0, softplus(_margin_odds(*row)))
 
 
-def _margin_probabilities(index: Scalar, top: Scalar, rest: Scalar, *row: Any) -> tuple[Scalar, Scalar]:
-    """The label's probability, and the factor that makes the others' from their exponentials."""
-    odds = where(index < 0, math.inf, _margin_odds(top, rest, *row))
-    return sigmoid(-odds), where(rest == 0, 0, sigmoid(odds) / rest)
+def _margin_softmax(
+    x: Scalar, place: Scalar, column: Scalar, index: Scalar, top: Scalar, rest: Scalar, *row: Any
+) -> Scalar:
+    odds, scale = where(index < 0, math.inf, _margin_odds(top, rest, *row)), row[-2]
+    others = where(rest == 0, 0, sigmoid(odds) / rest) * fast_exp(x.astype(top.dtype) * scale - top)
+    return where(place == column, sigmoid(-odds), others)
+
+
+def _first_order(grad: Tensor) -> Tensor:
+    if modes.taping:
+        raise NotImplementedError("MarginCrossEntropy has no second derivative, so create_graph=True cannot pass it.")
+    return grad
 
 
 class MarginCrossEntropy(_ClassCost):
@@ -313,18 +299,17 @@ class MarginCrossEntropy(_ClassCost):
         widths = group._agree(f"{name} of {rows} rows", cosines.shape[1])
         labels, divisor = self._labels((rows[0], sum(widths), *rows[1:]), cosines.dtype, target)
         columns = labels.indices - sum(widths[: group.rank]) if group.rank else labels.indices
-        top, rest, chosen, _ = row_statistics(name, cosines, columns, scale)
+        top, rest, chosen, _ = row_statistics(cosines, columns, scale)
         loss, operands = self._from_statistics(labels.indices, top, rest, chosen, divisor, group)
         loss = self._reported(self._unbatched(loss, prediction), divisor, cosines, target, sum(widths))
         if not return_softmax:
             return loss
-        factors = compute(_margin_probabilities, *(one.data if isinstance(one, Tensor) else one for one in operands))
-        top, places = operands[1], position(cosines.shape, 1)
-        softmax = compute(scores_map, cosines.data, places, columns, top, scale, *factors, None, None, top.dtype)
-        return loss, Tensor(softmax.reshape(prediction.shape))
+        with no_grad():
+            softmax = apply(_margin_softmax, (cosines, position(cosines.shape, 1), columns, *operands))
+        return loss, softmax.reshape(prediction.shape)
 
     def _from_statistics(
-        self, indices: Array, top: Array, rest: Tensor, chosen: Tensor, divisor: Any, group: Group
+        self, indices: Array, top: Tensor, rest: Tensor, chosen: Tensor, divisor: Any, group: Group
     ) -> tuple[Tensor, tuple[Any, ...]]:
         """The loss, from the statistics of this rank's classes, and the operands of its formula."""
         if group.size > 1:
@@ -332,4 +317,5 @@ class MarginCrossEntropy(_ClassCost):
         form = "cosine" if (self.margin1, self.margin2) == (1, 0) else "monotonic" if self.monotonic else "angle"
         settings = (float(self.margin1), float(self.margin2), float(self.margin3), float(self.scale), form)
         operands = (indices, top, rest, chosen, *settings)
-        return reduce_rows(type(self).__name__, _margin_cross_entropy, operands, divisor, twice=False), operands
+        loss = reduce_rows(_margin_cross_entropy, operands, divisor)
+        return with_gradient(type(self).__name__, loss, _first_order), operands

@@ -7,12 +7,12 @@ import math
 import numbers
 from typing import Any
 
-from minidl.backend.core import dtypes, nodes, recording
+from minidl.backend.core import dtypes, recording
 from minidl.backend.core.array import from_host
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.nodes import Node
 from minidl.backend.core.operators import Formula
-from minidl.backend.core.scalar import Scalar, argument, as_scalar
+from minidl.backend.core.scalar import Scalar, Traced, argument, as_scalar
 from minidl.costs.reports import report
 from minidl.functional.inputs import require_number
 from minidl.modules.module import Module
@@ -175,11 +175,10 @@ def _scaled(formula: Formula, indices: int) -> Formula:
 @functools.lru_cache(maxsize=1024)
 def _from_graph(name: str, graph: Node) -> tuple[Formula, set[int]]:
     """A formula that computes a traced term, and the places of the operands that it reads."""
+    traced = Traced(name, [Scalar(graph)])
 
     def formula(*symbols: Scalar) -> Scalar:
-        return Scalar(
-            nodes.rewrite([graph], lambda old, _: symbols[old.detail]._node if old.op == "load" else None)[graph]
-        )
+        return traced(*(symbols[place] for place in traced.sources))[0]
 
     formula.__name__ = name
-    return formula, {load.detail for load in nodes.loads([graph])}
+    return formula, set(traced.sources)

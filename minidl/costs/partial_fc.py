@@ -23,8 +23,9 @@ from minidl.distributed.group import Group, checked_group
 from minidl.distributed.shards import Shard, ShardedParameter
 from minidl.functional.unit_norm import unit_vectors
 from minidl.tensors.matmul import product
+from minidl.tensors.operation import with_gradient
 from minidl.tensors.precision import compute_dtype
-from minidl.tensors.tensor import Parameter, Tensor, track
+from minidl.tensors.tensor import Parameter, Tensor
 
 
 def _initial_centre(first: Scalar, *stream: Scalar) -> Scalar:
@@ -123,14 +124,14 @@ class PartialFC(Cost):
         local = labels.indices - group.share(self.classes).start
         centres, columns = self._centres(local, dtype)
         cosines = product(units.astype(dtype), centres, False, True)
-        top, rest, rounded, _ = row_statistics("PartialFC", cosines, columns, float(margin.scale))
+        top, rest, rounded, _ = row_statistics(cosines, columns, float(margin.scale))
         # The exact value takes the rounded one's place. Its gradient goes the same way as those of the other cosines.
         exact = label_cosines(units.data, self.weight.data, local)
-        chosen = track("PartialFC", exact, [rounded], lambda grad, _: [grad])
+        chosen = with_gradient("PartialFC", rounded, lambda grad: grad, exact)
         loss, _ = margin._from_statistics(labels.indices, top, rest, chosen, divisor, group)
         if divisor is not None or group.size == 1:
             return self._reported(loss, own_divisor, prediction, target, self.classes)
-        return track("PartialFC", loss.data[own], [loss], lambda grad, _: [group.all_gather(grad)])
+        return with_gradient("PartialFC", loss, group.all_gather, loss.data[own])
 
     def _checked(self, embeddings: Tensor, target: Any) -> Tensor:
         """The labels as a vector."""
@@ -154,7 +155,7 @@ class PartialFC(Cost):
             own, factor = len(units), divisor / max(len(units), 1)
         else:
             return units, divisor
-        return track("PartialFC", units.data, [units], lambda grad, _: [grad * factor]), own
+        return with_gradient("PartialFC", units, lambda grad: grad * factor), own
 
     def _centres(self, labels: Array, dtype: DType) -> tuple[Tensor, Array]:
         """This step's centres, of unit length, and each label's place among them."""
@@ -164,4 +165,4 @@ class PartialFC(Cost):
         if count >= held or not self.training:
             return unit_vectors(self.weight, (1,), dtype), labels
         rows, places = sample_classes(labels, held, count)
-        return unit_rows(self.weight, rows, dtype), places
+        return unit_rows(self.weight, rows, dtype)[0], places

@@ -1,8 +1,7 @@
 """The steps that the class costs share: read the labels, take each row's statistics, and apply a formula per row.
 
-The gradient goes back the same way: slopes per row, then one map over the scores. Each step is a kernel of its own, so
-statistics can be combined between them, and the compiler can merge them. Classes lie along axis 1, which all that is
-per row keeps with size 1.
+Each step is a kernel of its own, so statistics can be combined between them, and the compiler can merge them. Classes
+lie along axis 1, which all that is per row keeps with size 1.
 """
 
 from __future__ import annotations
@@ -14,8 +13,7 @@ from typing import Any, NamedTuple
 
 from minidl.backend.core import dtypes, status
 from minidl.backend.core.array import Array
-from minidl.backend.core.compute import Table, compute, position
-from minidl.backend.core.derivative import slope
+from minidl.backend.core.compute import Table, compute, position, widened
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.layout import Shape, dense_strides
 from minidl.backend.core.operators import Formula, fast_exp, floor, log, where
@@ -23,8 +21,9 @@ from minidl.backend.core.reductions import softmax_of, sum_of
 from minidl.backend.core.scalar import Scalar, TableSymbol
 from minidl.distributed import collectives
 from minidl.distributed.group import Group
-from minidl.tensors.elementwise import apply
-from minidl.tensors.tensor import Tensor, track
+from minidl.tensors.elementwise import apply, evaluate
+from minidl.tensors.operation import Operation
+from minidl.tensors.tensor import Tensor
 
 
 class Labels(NamedTuple):
@@ -105,89 +104,50 @@ class Statistics(NamedTuple):
     The label's own score is left out of `top` and `rest`. So a cost can replace it, and 1 − q has no cancellation.
     """
 
-    top: Array  # The largest s·x of the other classes. It is only a shift, so it counts as a constant.
+    top: Tensor  # The largest s·x of the other classes.
     rest: Tensor  # The sum of exp(s·x − top) over the other classes.
     chosen: Tensor  # The label's x, without the scale.
     total: Tensor | None  # The weighted sum of all x, for label smoothing.
 
 
-def _times(x: Any, factor: Scalar | None) -> Any:
-    return x if factor is None else x * factor
-
-
 def _row_statistics(
-    x: Scalar, row: TableSymbol, place: Scalar, index: Scalar, scale: Scalar | None, summed: bool, weight: Scalar | None
+    x: Scalar, place: Scalar, index: Scalar, scale: Scalar | None, summed: bool, weight: Scalar | None
 ) -> list[Scalar]:
-    dtype = dtypes.wide(x.dtype)
-    x = x.astype(dtype)
-    results = [*softmax_of(where(place == index, -math.inf, _times(x, scale))), row[index].astype(dtype)]
-    return [*results, sum_of(_times(x, weight)).astype(dtype)] if summed else results
-
-
-def scores_map(
-    x: Scalar,
-    place: Scalar,
-    index: Scalar,
-    top: Scalar,
-    scale: Scalar | None,
-    at_label: Scalar,
-    elsewhere: Scalar,
-    everywhere: Scalar | None,
-    weight: Scalar | None,
-    dtype: DType,
-) -> Scalar:
-    """The form of the gradient and of the softmax: one exponential for each score, and coefficients for each row."""
-    result = where(place == index, at_label, elsewhere * fast_exp(_times(x.astype(top.dtype), scale) - top))
-    return (result if everywhere is None else result + _times(everywhere, weight)).astype(dtype)
-
-
-def _scores_grad(
-    x: Scalar, place: Scalar, index: Scalar, top: Scalar, scale: Any, rest: Scalar, chosen: Scalar, *more: Any
-) -> Scalar:
-    total, weight = more
-    return scores_map(x, place, index, top, scale, chosen, _times(rest, scale), total, weight, x.dtype)
+    x = widened(x)
+    results = [*softmax_of(where(place == index, -math.inf, x if scale is None else x * scale))]
+    results.append(sum_of(where(place == index, x, 0)))
+    return [*results, sum_of(x if weight is None else x * weight).astype(x.dtype)] if summed else results
 
 
 def row_statistics(
-    name: str, x: Tensor, indices: Array, scale: float | None = None, summed: bool = False, weights: Array | None = None
+    x: Tensor, indices: Array, scale: float | None = None, summed: bool = False, weights: Array | None = None
 ) -> Statistics:
     """One pass over the scores. `weights` broadcasts to them, and enters only the total."""
-    scores, places = x.data, position(x.shape, 1)
-    shape, strides = scores.shape, scores.element_strides
-    row = Table(scores.restride((shape[0], 1, *shape[2:], shape[1]), (strides[0], 0, *strides[2:], strides[1])))
-    top, *found = compute(_row_statistics, scores, row, places, indices, scale, summed, weights, axis=(1,))
-
-    def rule(grads: list[Tensor | None], needed: tuple[bool, ...]) -> list[Tensor]:
-        rest, chosen = (0.0 if grad is None else grad for grad in grads[:2])
-        operands = (x, places, indices, top, scale, rest, chosen, grads[2] if summed else None, weights)
-        return [apply(_scores_grad, operands)]
-
-    rest, chosen, *total = track(name, tuple(found), [x], rule, [x, weights])
-    return Statistics(top, rest, chosen, total[0] if summed else None)
+    operands = (x, position(x.shape, 1), indices, scale, summed, weights)
+    top, rest, chosen, *total = evaluate(_row_statistics, operands, (1,), fused=True)
+    return Statistics(top, rest.detach(), chosen, total[0] if summed else None)
 
 
-def _shift_statistics(own_top: Scalar, top: Scalar, rest: Scalar, chosen: Scalar, part: Scalar) -> Scalar:
-    return where(part == 0, rest * fast_exp(own_top - top), chosen)
+def _shifted(own_top: Scalar, top: Scalar, rest: Scalar) -> Scalar:
+    return rest * fast_exp(own_top - top)
 
 
-def _shift_statistics_grad(grad: Scalar, own_top: Scalar, top: Scalar) -> Scalar:
-    return grad * fast_exp(own_top - top)
+@Operation
+def _all_reduce(rest: Tensor, chosen: Tensor, group: Group) -> tuple[Array, Array]:
+    part = position((2, *rest.shape), 0)
+    both = compute(where, part, chosen.data, rest.data, like=dense_strides((2, *rest.shape)))
+    sums = collectives.run(group._ranks, "sum", both)
+    return sums[0], sums[1]
 
 
-def over_ranks(group: Group, own_top: Array, rest: Tensor, chosen: Tensor) -> Statistics:
-    """The statistics of all classes, from those of each rank's slice. `chosen` is 0 where another rank has the label.
+# All ranks go on to compute the same loss, so each already holds the gradients of the sums: none crosses the wire.
+_all_reduce.gradient(twice=False)(lambda taped, grads, *arguments: grads)
 
-    All ranks go on to compute the same loss, so each already holds the gradients of the sums: none crosses the wire.
-    """
-    top = collectives.run(group._ranks, "max", own_top)
-    part = position((2, *own_top.shape), 0)
-    parts = compute(_shift_statistics, own_top, top, rest.data, chosen.data, part, like=dense_strides((2, *top.shape)))
-    sums = collectives.run(group._ranks, "sum", parts)
 
-    def rule(grads: list[Any], needed: tuple[bool, ...]) -> list[Tensor | None]:
-        return [apply(_shift_statistics_grad, (grads[0], own_top, top)), grads[1]]
-
-    whole_rest, whole_chosen = track("all_reduce", (sums[0], sums[1]), [rest, chosen], rule, twice=False)
+def over_ranks(group: Group, own_top: Tensor, rest: Tensor, chosen: Tensor) -> Statistics:
+    """The statistics of all classes, from those of each rank's slice. `chosen` is 0 where another has the label."""
+    top = Tensor(collectives.run(group._ranks, "max", own_top.data))
+    whole_rest, whole_chosen = _all_reduce(apply(_shifted, (own_top, top, rest)), chosen, group)
     return Statistics(top, whole_rest, whole_chosen, None)
 
 
@@ -196,41 +156,17 @@ def log_odds_against(top: Scalar, rest: Scalar, score: Scalar) -> Scalar:
     return where(rest == 0, -math.inf, top - score + log(rest))
 
 
-def reduce_rows(
-    name: str, formula: Formula, operands: Sequence[Any], divisor: Array | float | None, twice: bool = True
-) -> Tensor:
-    """The sum of a formula over the rows, divided by `divisor`; or with None for that, the terms without axis 1.
-
-    The first operand has the rows' shape. Those that are tensors get gradients, which do not depend on the sum.
-    """
-    places = tuple(place for place, one in enumerate(operands) if isinstance(one, Tensor))
-    arrays = [one.data if isinstance(one, Tensor) else one for one in operands]
-    terms, slopes = _row_formulas(formula, places)
-    rows = arrays[0].shape
+def reduce_rows(formula: Formula, operands: Sequence[Any], divisor: Array | float | None) -> Tensor:
+    """The sum of a formula over the rows, divided by `divisor`; or with None for that, the terms without axis 1."""
     if divisor is None:
-        result = compute(terms, None, *arrays).squeeze(1)
-    else:
-        result = compute(terms, divisor, *arrays, axis=tuple(range(len(rows)))).restride((), ())
-
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> Any:
-        return apply(slopes, (grad.reshape(rows) if divisor is None else grad, divisor, *operands), shape=rows)
-
-    return track(name, result, [operands[place] for place in places], rule, operands, twice=twice)
-
-
-def _divided(value: Scalar, divisor: Scalar | None) -> Scalar:
-    return value if divisor is None else where(divisor == 0, 0, value / divisor)
+        return apply(formula, operands).squeeze(1)
+    return evaluate(_divided(formula), (divisor, *operands), tuple(range(operands[0].ndim)), fused=True).reshape(())
 
 
 @functools.cache
-def _row_formulas(formula: Formula, places: tuple[int, ...]) -> tuple[Formula, Formula]:
-    def terms(divisor: Scalar | None, *operands: Any) -> Scalar:
-        term = formula(*operands)
-        return term if divisor is None else _divided(sum_of(term), divisor)
+def _divided(formula: Formula) -> Formula:
+    @functools.wraps(formula)
+    def divided(divisor: Scalar, *operands: Any) -> Scalar:
+        return where(divisor == 0, 0, sum_of(formula(*operands)) / divisor)
 
-    def slopes(grad: Scalar, divisor: Scalar | None, *operands: Any) -> tuple[Scalar, ...]:
-        term = formula(*operands)
-        return tuple(_divided(grad, divisor) * slope(term, operands[place]) for place in places)
-
-    terms.__name__, slopes.__name__ = formula.__name__, f"{formula.__name__}_grad"
-    return terms, slopes
+    return divided

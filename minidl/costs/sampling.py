@@ -12,8 +12,9 @@ from minidl.backend.core.operators import Fixed, maximum, sqrt, where
 from minidl.backend.core.reductions import sum_of
 from minidl.backend.core.scalar import Scalar, TableSymbol, Write
 from minidl.tensors.gradients import Rows, row_table
+from minidl.tensors.operation import Gradients, Operation, Taped
 from minidl.tensors.selection import running_sums, stable_order
-from minidl.tensors.tensor import Tensor, track
+from minidl.tensors.tensor import Tensor
 
 _LEAST_NORM = 1e-12  # As in F.normalize.
 _POSITIVE = 2**62 - 1
@@ -84,17 +85,18 @@ def _unit_rows_grad(grad: Scalar, table: TableSymbol, row: Scalar, inverse: Scal
     return (inverse * (grad - unit * sum_of(unit * grad))).astype(grad.dtype)
 
 
-def unit_rows(weight: Tensor, rows: Array, dtype: DType) -> Tensor:
-    """Different `rows` of a matrix, scaled to unit length, in `dtype`. The gradient lists only those rows."""
-    table, places = row_table(weight.data), rows.unsqueeze(1)
+@Operation
+def unit_rows(weight: Tensor, rows: Array, dtype: DType) -> tuple[Array, Array]:
+    """Different `rows` of a matrix, scaled to unit length, in `dtype`; and their scales. The gradient is sparse."""
     strides = layout.dense_strides((len(rows), weight.shape[1]))
-    result, inverse = compute(_unit_rows, table, places, dtype, axis=(1,), like=strides)
+    return compute(_unit_rows, row_table(weight.data), rows.unsqueeze(1), dtype, axis=(1,), like=strides)
 
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Rows]:
-        values = compute(_unit_rows_grad, grad.data, table, places, inverse, axis=(1,), like=strides)
-        return [Rows(Tensor(rows), Tensor(values), weight.shape)]
 
-    return track("PartialFC", result, [weight], rule, [weight], twice=False)
+@unit_rows.gradient("weight", 1, twice=False)
+def _(taped: Taped, grads: list[Tensor], weight: Tensor, rows: Array, dtype: DType) -> Gradients:
+    operands = (grads[0].data, row_table(weight.data), rows.unsqueeze(1), taped.results[1].data)
+    values = compute(_unit_rows_grad, *operands, axis=(1,), like=layout.dense_strides(grads[0].shape))
+    return [Rows(Tensor(rows), Tensor(values), weight.shape)]
 
 
 def _label_cosine(unit: Scalar, table: TableSymbol, row: Scalar) -> Scalar:

@@ -18,7 +18,8 @@ from minidl.backend.core.operators import where
 from minidl.distributed.lockstep import agree
 from minidl.distributed.ranks import Ranks
 from minidl.tensors.joining import concatenate
-from minidl.tensors.tensor import Tensor, track
+from minidl.tensors.operation import Gradients, Like, Operation, Taped
+from minidl.tensors.tensor import Tensor
 
 
 def run(ranks: Ranks, kind: Any, x: Array, root: int = 0) -> Array:
@@ -40,56 +41,64 @@ def run(ranks: Ranks, kind: Any, x: Array, root: int = 0) -> Array:
     return result.reshape(shape).astype(dtypes.int64 if counted else x.dtype)
 
 
-def summed(ranks: Ranks, x: Tensor) -> Tensor:
+@Operation
+def summed(ranks: Ranks, x: Tensor) -> Array:
     """The sum over the ranks."""
-    return track("all_reduce", run(ranks, "sum", x.data), [x], lambda grad, _: [summed(ranks, grad)])
+    return run(ranks, "sum", x.data)
 
 
-def largest(ranks: Ranks, x: Tensor) -> Tensor:
+@Operation
+def largest(ranks: Ranks, x: Tensor) -> Array:
     """The largest over the ranks, or NaN if any has one. Ties share the gradient equally."""
     if not dtypes.is_float(x.dtype):
-        return Tensor(run(ranks, "max", x.data))
+        return run(ranks, "max", x.data)
     # Neither MPI nor NCCL says what becomes of a NaN, so it travels as a flag.
     missing = x.data != x.data
     both = run(ranks, "max", _stacked([where(missing, -math.inf, x.data), missing.astype(x.dtype)]))
-    top = where(both[1] > 0, math.nan, both[0])
-
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor]:
-        mine = x.detach() == Tensor(top)
-        return [where(mine, summed(ranks, grad) / summed(ranks, mine.astype(x.dtype)), 0)]
-
-    return track("all_reduce", top, [x], rule, [x, top])
+    return where(both[1] > 0, math.nan, both[0])
 
 
-def broadcast(ranks: Ranks, x: Tensor, root: int) -> Tensor:
+@largest.gradient("x", 0)
+def _(taped: Taped, grad: Tensor, ranks: Ranks, x: Tensor) -> Gradients:
+    mine = x == taped.results[0]
+    return [None, where(mine, summed(ranks, grad) / summed(ranks, mine.astype(x.dtype)), 0)]
+
+
+@Operation
+def broadcast(ranks: Ranks, x: Tensor, root: int) -> Array:
     """The values of rank `root`."""
-
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor]:
-        total = summed(ranks, grad)
-        return [where(Tensor(filled(grad.data.buffer.device, (), ranks.rank == root, dtypes.bool_)), total, 0)]
-
-    return track("broadcast", run(ranks, "broadcast", x.data, root), [x], rule)
+    return run(ranks, "broadcast", x.data, root)
 
 
-def gathered(ranks: Ranks, x: Tensor, counts: Sequence[int]) -> Tensor:
+@broadcast.gradient()
+def _(taped: Taped, grad: Tensor, ranks: Ranks, x: Like, root: int) -> Gradients:
+    is_root = Tensor(filled(grad.data.buffer.device, (), ranks.rank == root, dtypes.bool_))
+    return [None, where(is_root, summed(ranks, grad), 0)]
+
+
+@Operation
+def gathered(ranks: Ranks, x: Tensor, counts: Sequence[int]) -> Array:
     """The ranks' rows, joined. Rank r has `counts[r]` of them; on the wire all have as many as the longest."""
     blocks = run(ranks, "gather", _padded(x.data, max(counts)))
     if len(set(counts)) == 1:
-        joined = blocks.reshape(sum(counts), *x.shape[1:])
-    else:
-        joined = concatenate([Tensor(blocks[rank, :count]) for rank, count in enumerate(counts)]).data
-    return track("all_gather", joined, [x], lambda grad, _: [scattered(ranks, grad, counts)])
+        return blocks.reshape(sum(counts), *x.shape[1:])
+    return concatenate([Tensor(blocks[rank, :count]) for rank, count in enumerate(counts)]).data
 
 
-def scattered(ranks: Ranks, x: Tensor, counts: Sequence[int]) -> Tensor:
+@Operation
+def scattered(ranks: Ranks, x: Tensor, counts: Sequence[int]) -> Array:
     """This rank's rows of the sum over the ranks. Rank r gets `counts[r]` of them."""
     if len(set(counts)) == 1:
         blocks = x.data.reshape(ranks.size, counts[0], *x.shape[1:])
     else:
         parts = [x.data[sum(counts[:rank]) :][:count] for rank, count in enumerate(counts)]
         blocks = _stacked([_padded(part, max(counts)) for part in parts])
-    own = run(ranks, "scatter", blocks)[: counts[ranks.rank]]
-    return track("reduce_scatter", own, [x], lambda grad, _: [gathered(ranks, grad, counts)])
+    return run(ranks, "scatter", blocks)[: counts[ranks.rank]]
+
+
+summed.gradient()(lambda taped, grad, ranks, x: [None, summed(ranks, grad)])
+gathered.gradient()(lambda taped, grad, ranks, x, counts: [None, scattered(ranks, grad, counts)])
+scattered.gradient()(lambda taped, grad, ranks, x, counts: [None, gathered(ranks, grad, counts)])
 
 
 def _padded(x: Array, rows: int) -> Array:

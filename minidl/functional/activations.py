@@ -6,6 +6,7 @@
 import math
 from typing import Any
 
+from minidl.autograd.observing import composite
 from minidl.backend.core import operators
 from minidl.backend.core.operators import dispatch, erf, expm1, sigmoid, tanh, where
 from minidl.backend.core.scalar import Scalar
@@ -32,6 +33,7 @@ def _prelu(x: Scalar, slope: Scalar) -> Scalar:
     return _leaky_relu(x, slope).astype(x.dtype)
 
 
+@composite
 def prelu(x: Tensor, weight: Tensor) -> Tensor:
     """x where x > 0, else weight * x, with one weight in all or one for each channel (axis 1)."""
     require_floating("PReLU", x)

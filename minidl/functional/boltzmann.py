@@ -1,5 +1,6 @@
 """The operations of a restricted Boltzmann machine."""
 
+from minidl.autograd.observing import composite
 from minidl.backend.core import dtypes, random
 from minidl.backend.core.compute import compute, widened
 from minidl.backend.core.operators import sigmoid, softplus
@@ -14,6 +15,7 @@ def _sample_sigmoid(logit: Scalar, *stream: Scalar) -> Scalar:
     return (random.uniform(stream) < sigmoid(logit)).astype(logit.dtype)
 
 
+@composite
 def sample_sigmoid(logits: Tensor) -> Tensor:
     """1 with probability sigmoid(logits), else 0, in one kernel. It has no gradient."""
     require_floating("sample_sigmoid", logits)

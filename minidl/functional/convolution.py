@@ -1,8 +1,9 @@
 """Convolutions and their transposes over 1 to 3 spatial axes. Shapes are (N, C, ...); in memory, channels come last."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from minidl.backend.calls import Convolution
+from minidl.backend.core.array import Array
 from minidl.backend.core.compute import convert
 from minidl.backend.core.device import launch
 from minidl.backend.core.dtypes import DType
@@ -13,8 +14,9 @@ from minidl.functional.padding import pad_constant
 from minidl.functional.spatial import AXES, Layer, Sizes, named, per_axis, require_image
 from minidl.functional.windows import slides_for
 from minidl.tensors.elementwise import apply, arranged
+from minidl.tensors.operation import Gradients, Operation, Taped
 from minidl.tensors.precision import as_factor, compute_dtype, uses_tf32
-from minidl.tensors.tensor import Tensor, track
+from minidl.tensors.tensor import Tensor
 
 
 class _Settings(NamedTuple):
@@ -30,9 +32,8 @@ def _prepared(x: Tensor, dtype: DType) -> Tensor:
     return arranged(x, strides) if x.dtype == dtype else apply(convert, (x, dtype), like=strides)
 
 
-def _convolve(
-    role: Literal["forward", "input", "weight"], a: Tensor, b: Tensor, shape: Shape, how: _Settings
-) -> Tensor:
+@Operation
+def _convolve(a: Tensor, b: Tensor, role: Literal["forward", "input", "weight"], shape: Shape, how: _Settings) -> Array:
     """One role of the `Convolution` call, on prepared tensors. The gradients of each role are the other two."""
     device, dtype = a.data.buffer.device, a.dtype
     result = device.empty(shape, dtype, channels_last(shape))
@@ -41,20 +42,23 @@ def _convolve(
         launch(device, Convolution(inputs, (result,), role, *how, uses_tf32(dtype)))
     else:
         result.fill(0)
+    return result
 
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor | None]:
-        grad = _prepared(grad, dtype)
-        recipes: Any = {
-            "forward": (("input", grad, b), ("weight", grad, a)),
-            "input": (("forward", grad, b), ("weight", a, grad)),
-            "weight": (("forward", b, grad), ("input", a, grad)),
-        }[role]
-        return [
-            _convolve(other, first, second, x.shape, how) if need else None
-            for (other, first, second), x, need in zip(recipes, (a, b), needed)
-        ]
 
-    return track("convolution", result, [a, b], rule, [a, b])
+@_convolve.gradient("a", "b")
+def _(taped: Taped, grad: Tensor, a: Tensor, b: Tensor, role: str, shape: Shape, how: _Settings) -> Gradients:
+    grad = _prepared(grad, a.dtype)
+    recipes = {
+        "forward": ((grad, b, "input"), (grad, a, "weight")),
+        "input": ((grad, b, "forward"), (a, grad, "weight")),
+        "weight": ((b, grad, "forward"), (a, grad, "input")),
+    }[role]
+    return [
+        _convolve(*recipe, x.shape, how) if need else None for recipe, x, need in zip(recipes, (a, b), taped.needed)
+    ]
+
+
+_convolve.name = "convolution"
 
 
 def _factors(
@@ -137,7 +141,7 @@ def _convolution(rank: int) -> Layer:
         slides = slides_for(name, batch.shape[2:], taps, steps, before, gaps)
         shape = (len(batch), len(weight), *(slide.places for slide in slides))
         how = _Settings(steps, before, gaps, int(groups))
-        y = _biased(_convolve("forward", _prepared(batch, weight.dtype), weight, shape, how), bias)
+        y = _biased(_convolve(_prepared(batch, weight.dtype), weight, "forward", shape, how), bias)
         return y if x.ndim == y.ndim else y.squeeze(0)
 
     return named(conv, name)
@@ -189,7 +193,7 @@ def _transposed_convolution(rank: int) -> Layer:
         places = tuple(size + extra // step for size, extra, step in zip(old, extras, steps))
         batch = batch if places == old else pad_constant(batch, (0,) * rank, places)
         shape, how = (len(batch), weight.shape[1] * int(groups), *sizes), _Settings(steps, margins, gaps, int(groups))
-        y = _biased(_convolve("input", _prepared(batch, weight.dtype), weight, shape, how), bias)
+        y = _biased(_convolve(_prepared(batch, weight.dtype), weight, "input", shape, how), bias)
         return y if x.ndim == y.ndim else y.squeeze(0)
 
     return named(conv_transpose, name)

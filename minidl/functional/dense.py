@@ -2,6 +2,7 @@
 
 import math
 
+from minidl.autograd.observing import composite
 from minidl.backend.core import dtypes
 from minidl.backend.core.dtypes import DTypeLike
 from minidl.functional.inputs import require_floating
@@ -11,6 +12,7 @@ from minidl.tensors.matmul import product
 from minidl.tensors.precision import as_factor, compute_dtype
 
 
+@composite
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias, for x of shape (..., in) and weight (out, in), in the weight's dtype or `autocast`'s."""
     rows = _as_rows("Linear", x, weight)
@@ -26,6 +28,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return result if rows is x else result.reshape(*x.shape[:-1], weight.shape[0])
 
 
+@composite
 def cosine_linear(x: Tensor, weight: Tensor, out_dtype: DTypeLike | None = None) -> Tensor:
     """The cosine between each vector of x, (..., in), and each row of weight, (classes, in).
 
@@ -35,7 +38,7 @@ def cosine_linear(x: Tensor, weight: Tensor, out_dtype: DTypeLike | None = None)
     dtype = compute_dtype(weight.dtype)
     wanted = dtype if out_dtype is None else cosine_dtype(out_dtype)
     direct = dtype if wanted == dtype else dtypes.wide(dtype)
-    result = product(unit_vectors(rows, (1,), dtype), unit_vectors(weight, (1,), dtype), False, True, dtype=direct)
+    result = product(unit_vectors(rows, (1,), dtype), unit_vectors(weight, (1,), dtype), False, True, None, direct)
     return (result if rows is x else result.reshape(*x.shape[:-1], weight.shape[0])).astype(wanted)
 
 

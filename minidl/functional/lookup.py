@@ -1,16 +1,19 @@
 """From integer indices to vectors."""
 
+from minidl.autograd.observing import composite
 from minidl.backend.core import dtypes, status
+from minidl.backend.core.array import Array
 from minidl.backend.core.compute import compute, position
 from minidl.backend.core.operators import where
 from minidl.backend.core.scalar import Scalar, Write
 from minidl.functional.inputs import require_indices
-from minidl.tensors import Tensor, track
-from minidl.tensors.elementwise import apply
+from minidl.tensors import Tensor
 from minidl.tensors.indexing import take_rows
+from minidl.tensors.operation import Gradients, Like, Operation, Taped
 from minidl.tensors.tensor import require_tensor
 
 
+@composite
 def embedding(indices: Tensor, weight: Tensor, padding_idx: int | None = None, *, sparse: bool = False) -> Tensor:
     """The rows of `weight` at `indices`, of any shape. The row `padding_idx` gets a zero gradient.
 
@@ -22,13 +25,17 @@ def embedding(indices: Tensor, weight: Tensor, padding_idx: int | None = None, *
         raise ValueError(f"Embedding needs a weight of shape (count, size) but got {weight.shape}.")
     rows = take_rows(weight, indices, sparse)
     padding = padding_row(padding_idx, weight.shape[0])
-    if padding is None:
-        return rows
+    return rows if padding is None else _padded_rows(rows, indices, padding)
 
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor]:
-        return [apply(_unless_padding, (grad, indices.to(grad.device).unsqueeze(-1), padding))]
 
-    return track("Embedding", rows.data, [rows], rule, [indices])
+@Operation
+def _padded_rows(rows: Tensor, indices: Tensor, padding: int) -> Array:
+    return rows.data
+
+
+@_padded_rows.gradient("indices")
+def _(taped: Taped, grad: Tensor, rows: Like, indices: Tensor, padding: int) -> Gradients:
+    return [where(indices.to(grad.device).unsqueeze(-1) == padding, 0, grad)]
 
 
 def padding_row(padding_idx: int | None, count: int) -> int | None:
@@ -38,14 +45,11 @@ def padding_row(padding_idx: int | None, count: int) -> int | None:
     return None if padding_idx is None else int(padding_idx) % count
 
 
-def _unless_padding(grad: Scalar, index: Scalar, padding: Scalar) -> Scalar:
-    return where(index == padding, 0, grad)
-
-
 def _one_hot(label: Scalar, place: Scalar, classes: Scalar, code: Scalar) -> tuple[Scalar, Write]:
     return (label == place).astype(dtypes.int64), status.report((label < 0) | (label >= classes), label, code)
 
 
+@composite
 def one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:
     """int64 vectors along a new last axis: 1 at each label and 0 elsewhere.
 

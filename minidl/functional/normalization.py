@@ -1,26 +1,20 @@
-"""Batch, instance, layer and group normalisation: one operation over different axes.
-
-Forwards, a reduction gives the statistics and a map applies them. Backwards, a reduction gives two sums and a map the
-input's gradient. Statistics and sums are float32 or better; nothing of the input's size is.
-"""
+"""Batch, instance, layer and group normalisation: one formula over different axes. Statistics are never 16-bit."""
 
 import math
-from typing import Any
 
-from minidl.autograd.modes import modes
-from minidl.backend.core import layout
-from minidl.backend.core.array import Array
+from minidl.autograd.observing import composite
 from minidl.backend.core.compute import compute, widened
 from minidl.backend.core.layout import Shape
-from minidl.backend.core.operators import rsqrt
+from minidl.backend.core.operators import detached, rsqrt
 from minidl.backend.core.reductions import moments_of, sum_of
 from minidl.backend.core.scalar import Scalar
 from minidl.functional.inputs import require_floating, require_number, require_same_device, split_channels
 from minidl.functional.spatial import Sizes, per_axis
-from minidl.tensors.elementwise import apply
-from minidl.tensors.tensor import Tensor, track
+from minidl.tensors.elementwise import apply, evaluate
+from minidl.tensors.tensor import Tensor
 
 
+@composite
 def batch_norm(
     x: Tensor,
     running_mean: Tensor | None,
@@ -39,6 +33,7 @@ def batch_norm(
     return _by_channel("batch_norm", x, running_mean, running_var, weight, bias, training, momentum, eps)
 
 
+@composite
 def instance_norm(
     x: Tensor,
     running_mean: Tensor | None = None,
@@ -53,6 +48,7 @@ def instance_norm(
     return _by_channel("instance_norm", x, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
 
 
+@composite
 def layer_norm(
     x: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
@@ -65,9 +61,10 @@ def layer_norm(
         )
     check_settings("layer_norm", eps)
     _check_operands("layer_norm", x, shape, weight=weight, bias=bias)
-    return _standardize("layer_norm", x, weight, bias, tuple(range(x.ndim - len(shape), x.ndim)), float(eps))
+    return _standardize(x, weight, bias, tuple(range(x.ndim - len(shape), x.ndim)), float(eps))
 
 
+@composite
 def group_norm(
     x: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
@@ -77,7 +74,7 @@ def group_norm(
     groups = split_channels("group_norm", x.shape[1], num_groups)
     weight, bias = (None if one is None else one.reshape(*groups, *(1,) * (x.ndim - 2)) for one in (weight, bias))
     grouped = x.reshape(len(x), *groups, *x.shape[2:])
-    return _standardize("group_norm", grouped, weight, bias, tuple(range(2, x.ndim + 1)), float(eps)).reshape(x.shape)
+    return _standardize(grouped, weight, bias, tuple(range(2, x.ndim + 1)), float(eps)).reshape(x.shape)
 
 
 def check_settings(name: str, eps: float, momentum: float | Tensor | None = None) -> None:
@@ -139,75 +136,33 @@ def _by_channel(
             f"{name} needs more than one value for each channel to take statistics but got the shape {x.shape}. "
             "Use larger inputs, or running statistics in eval mode."
         )
-    statistics = None
     if running and x.size:
         x.data.buffer.device.status.protect(*kept)
         blend = (momentum.data if isinstance(momentum, Tensor) else float(momentum), count / (count - 1), *running)
         if 0 in axes:
-            statistics = compute(_batch_statistics, x.data, eps, *blend, axis=axes, out=[None, None, *running])[:2]
-        else:
-            compute(_blend_means, *compute(moments_of, x.data, axis=axes), 1 / len(x), *blend, axis=(0,), out=running)
-    return _standardize(name, x, weight, bias, axes, eps, statistics)
+            return evaluate(_batch_norm, (x, weight, bias, eps, *blend), axes, out=[None, *running])[0]
+        compute(_blend_means, *compute(moments_of, x.data, axis=axes), 1 / len(x), *blend, axis=(0,), out=running)
+    return _standardize(x, weight, bias, axes, eps)
 
 
-def _standardize(
-    name: str,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    axes: Shape,
-    eps: float,
-    statistics: tuple[Array, Array] | None = None,
-) -> Tensor:
-    """Normalise over `axes`. `weight` and `bias` broadcast alike; `statistics` are `_statistics`, if they are known."""
-    if not x.size:
+def _standardize(x: Tensor, weight: Tensor | None, bias: Tensor | None, axes: Shape, eps: float) -> Tensor:
+    if not x.size:  # Its statistics would be NaN, and so would the weight's gradient.
         return apply(_normalized, (x, 0.0, 1.0, weight, bias))
-    known = statistics or compute(_statistics, x.data, eps, axis=axes)
-    result = compute(_normalized, x.data, *known, *(None if one is None else one.data for one in (weight, bias)))
-    share = 1 / math.prod(x.shape[axis] for axis in axes)
-
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor | None]:
-        # A second derivative must see how the statistics depend on x.
-        terms = (grad, x, *(_taped_statistics(x, axes, share, eps) if modes.taping else known))
-        found: list[Tensor | None] = [None, None, None]
-        sums = None
-        if (parameter := bias if weight is None else weight) is not None and any(needed[1:]):
-            strides = layout.broadcast_strides(parameter.shape, (1,) * parameter.ndim, x.ndim)
-            shared = tuple(
-                axis for axis, step in enumerate(strides) if not step and (axis in axes or x.shape[axis] > 1)
-            )
-            totals = apply(_terms, (*terms, None), shared)
-            found[1:] = (
-                None if one is None else total.reshape(one.shape).astype(one.dtype)
-                for one, total in zip((weight, bias), totals)
-            )
-            sums = totals if shared == axes else None  # In batch norm the parameters' sums serve the input too.
-        if needed[0]:
-            inner, outer = (None, weight) if sums else (weight, None)
-            sums = sums or apply(_terms, (*terms, inner), axes)
-            found[0] = apply(_normalized_grad, (*terms, inner, outer, *sums, share), like=x.element_strides)
-        return found
-
-    return track(name, result, [x, weight, bias], rule, [x, weight])
+    return evaluate(_norm, (x, weight, bias, eps), axes)
 
 
-def _taped_statistics(x: Tensor, axes: Shape, share: float, eps: float) -> tuple[Tensor, Tensor]:
-    mean = apply(widened, (x,), axes) * share
-    return mean, rsqrt(apply(_squared_distance, (x, mean), axes) * share + eps)
+def _normalized(x: Scalar, mean: Scalar, inverse: Scalar, weight: Scalar | None, bias: Scalar | None) -> Scalar:
+    scaled = (x - mean) * (inverse if weight is None else inverse * weight)
+    return (scaled if bias is None else scaled + bias).astype(x.dtype)
 
 
-def _squared_distance(x: Scalar, mean: Scalar) -> Scalar:
-    return (x - mean) ** 2
-
-
-def _times(x: Scalar, factor: Scalar | None) -> Scalar:
-    return x if factor is None else x * factor
-
-
-def _statistics(x: Scalar, eps: Scalar) -> tuple[Scalar, Scalar]:
-    """The mean, and the inverse of the deviation."""
+def _norm(x: Scalar, weight: Scalar | None, bias: Scalar | None, eps: Scalar) -> Scalar:
     mean, variance = moments_of(x)
-    return mean, rsqrt(variance + eps)
+    return _normalized(x, mean, rsqrt(variance + eps), weight, bias)
+
+
+def _batch_norm(x: Scalar, weight: Scalar | None, bias: Scalar | None, eps: Scalar, *blend: Scalar) -> list[Scalar]:
+    return [_norm(x, weight, bias, eps), *map(detached, _blend(*moments_of(x), *blend))]
 
 
 def _running_statistics(mean: Scalar, variance: Scalar, eps: Scalar) -> tuple[Scalar, Scalar]:
@@ -218,30 +173,5 @@ def _blend(mean: Scalar, variance: Scalar, momentum: Scalar, unbias: Scalar, *ol
     return [(1 - momentum) * widened(kept) + momentum * new for kept, new in zip(old, (mean, variance * unbias))]
 
 
-def _batch_statistics(x: Scalar, eps: Scalar, *blend: Scalar) -> tuple[Scalar, ...]:
-    mean, variance = moments_of(x)
-    return *_statistics(x, eps), *_blend(mean, variance, *blend)
-
-
 def _blend_means(mean: Scalar, variance: Scalar, share: Scalar, *blend: Scalar) -> list[Scalar]:
     return _blend(sum_of(mean) * share, sum_of(variance) * share, *blend)
-
-
-def _normalized(x: Scalar, mean: Scalar, inverse: Scalar, weight: Scalar | None, bias: Scalar | None) -> Scalar:
-    scaled = (x - mean) * _times(inverse, weight)
-    return (scaled if bias is None else scaled + bias).astype(x.dtype)
-
-
-def _terms(grad: Scalar, x: Scalar, mean: Scalar, inverse: Scalar, weight: Scalar | None) -> tuple[Scalar, Scalar]:
-    """What the two sums add up: the gradient times the standardised input, and the gradient."""
-    weighted = _times(widened(grad), weight)
-    return weighted * ((x - mean) * inverse), weighted
-
-
-def _normalized_grad(
-    grad: Scalar, x: Scalar, mean: Scalar, inverse: Scalar, inner: Any, outer: Any, *sums: Scalar
-) -> Scalar:
-    """The weight is `inner` if the sums hold it, and `outer` if they do not."""
-    dot, total, share = sums
-    centred = _times(widened(grad), inner) - total * share - (x - mean) * (inverse * dot * share)
-    return (centred * _times(inverse, outer)).astype(x.dtype)

@@ -6,13 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from minidl.autograd.observing import composite
+from minidl.backend.core.array import Array
 from minidl.backend.core.compute import compute
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.operators import where
 from minidl.backend.core.scalar import Scalar, TableSymbol
 from minidl.functional.resampling import Resampling, Taps, resample
 from minidl.functional.spatial import coordinate, table
-from minidl.tensors.tensor import Tensor, require_tensor, track
+from minidl.tensors.operation import Gradients, Like, Operation, Taped
+from minidl.tensors.tensor import Tensor, require_tensor
 
 
 def read_or_fill(image: TableSymbol, indices: Sequence[Scalar], sizes: Sequence[int], fill: Scalar | None) -> Scalar:
@@ -27,12 +30,17 @@ def _pad(image: TableSymbol, fill: Scalar | None, sizes: Shape, before: Shape, *
     return read_or_fill(image, [place - shift for place, shift in zip(places, before)], sizes, fill)
 
 
-def pad_constant(x: Tensor, before: Shape, sizes: Shape, fill: float | None = None) -> Tensor:
+@Operation
+def pad_constant(x: Tensor, before: Shape, sizes: Shape, fill: float | None = None) -> Array:
     """The last axes of `x` brought to `sizes`, with `before` elements of `fill`, or of 0, in front."""
     rank = len(before)
     old, places = x.shape[-rank:], [coordinate(size, rank - 1 - axis) for axis, size in enumerate(sizes)]
-    result = compute(_pad, table(x.data, rank, rank), fill, old, before, *places, like=x.element_strides)
-    return track("pad", result, [x], lambda grad, _: [pad_constant(grad, tuple(-shift for shift in before), old)])
+    return compute(_pad, table(x.data, rank, rank), fill, old, before, *places, like=x.element_strides)
+
+
+@pad_constant.gradient()
+def _(taped: Taped, grad: Tensor, x: Like, before: Shape, sizes: Shape, fill: float | None) -> Gradients:
+    return [pad_constant(grad, tuple(-shift for shift in before), x.shape[-len(before) :])]
 
 
 def _reflect(old: int, new: int, before: int) -> Taps:
@@ -50,6 +58,7 @@ def _circular(old: int, new: int, before: int) -> Taps:
 EDGE_MODES = {"reflect": _reflect, "replicate": _replicate, "circular": _circular}
 
 
+@composite
 def pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """Pad the last axes. `pad` holds (before, after) for the last axis, then for the one before it, and so on.
 

@@ -6,19 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from minidl.autograd.observing import composite
 from minidl.backend.core import dtypes
 from minidl.backend.core.array import Array
 from minidl.backend.core.compute import compute, position
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.operators import maximum, minimum, where
-from minidl.backend.core.reductions import argmax_of, max_of
+from minidl.backend.core.reductions import argmax_of
 from minidl.backend.core.scalar import Scalar
 from minidl.functional.resampling import Resampling, Taps, resample
 from minidl.functional.spatial import Layer, Sizes, coordinate, named, per_axis, require_image
 from minidl.functional.windows import Slide, slides_for, starts_of, windows
 from minidl.tensors.elementwise import apply
-from minidl.tensors.tensor import Tensor, is_tracked, track
+from minidl.tensors.operation import Gradients, Like, Operation, Taped
+from minidl.tensors.tensor import Tensor, is_tracked
 
 
 def window_settings(
@@ -62,21 +64,22 @@ def _without_taps(array: Array, rank: int) -> Array:
     return array.restride(shape[:split] + shape[split::2], strides[:split] + strides[split::2])
 
 
-def _largest(x: Tensor, slides: tuple[Slide, ...], locate: bool) -> tuple[Tensor, Array | None]:
+@Operation
+def _largest(x: Tensor, slides: tuple[Slide, ...]) -> tuple[Array, Array]:
     """The largest element of each window, and the number of its tap: a byte each, and all that the gradient needs."""
-    rank = len(slides)
-    axes, like = _tap_axes(x, rank), x.element_strides
-    if not (locate or is_tracked(x)):
-        return Tensor(_without_taps(compute(max_of, x.data, axis=axes), rank)), None
+    axes = _tap_axes(x, len(slides))
     tap, padded = position(x.shape, *axes), slides if any(slide.padding for slide in slides) else ()
     starts = [coordinate(slide.places, x.ndim - axis, slide.stride) for slide, axis in zip(padded, axes)]
     dtype = dtypes.uint8 if math.prod(tap.shape) <= 256 else tap.dtype
     top, winner = compute(_max_pool, x.data, tap, dtype, padded, *starts, axis=axes)
+    return _without_taps(top, len(slides)), winner
 
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor]:
-        return [apply(_max_pool_grad, (grad.reshape(winner.shape), winner, tap), like=like)]
 
-    return track("max_pool", _without_taps(top, rank), [x], rule, [winner]), _without_taps(winner, rank)
+@_largest.gradient(1)
+def _(taped: Taped, grads: list[Tensor], x: Like, slides: tuple[Slide, ...]) -> Gradients:
+    winner = taped.results[1]
+    tap = position(x.shape, *_tap_axes(winner, len(slides)))
+    return [apply(_max_pool_grad, (grads[0].reshape(winner.shape), winner, tap), like=x.element_strides)]
 
 
 def _locate(winner: Scalar, slides: tuple[Slide, ...], *starts: Scalar) -> Scalar:
@@ -109,8 +112,13 @@ def _max_pooling(rank: int) -> Callable[..., Any]:
         require_image(name, x, rank)
         settings = window_settings(name, rank, kernel_size, stride, padding, dilation)
         slides = slides_for(name, x.shape[-rank:], *settings, bool(ceil_mode))
-        top, winner = _largest(windows(x, slides, -math.inf), slides, return_indices)
-        return (top, Tensor(compute(_locate, winner, slides, *starts_of(slides)))) if return_indices else top
+        values = windows(x, slides, -math.inf)
+        if not (return_indices or is_tracked(x)):
+            return values.max(_tap_axes(values, rank))
+        top, winner = _largest(values, slides)
+        if not return_indices:
+            return top
+        return top, Tensor(compute(_locate, _without_taps(winner.data, rank), slides, *starts_of(slides)))
 
     return named(max_pool, name)
 
@@ -174,6 +182,7 @@ def adaptive_sizes(name: str, output_size: int | Sequence[int | None], old: Shap
     return per_axis(name, "output_size", output_size, len(old))
 
 
+@composite
 def adaptive_avg_pool2d(x: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """Average (N, C, H, W) down to `output_size`, in which None keeps an axis as it is.
 

@@ -1,15 +1,19 @@
 """Dropout, and penalties on activations."""
 
 from minidl.autograd import scaling
+from minidl.autograd.observing import composite
 from minidl.backend.core import dtypes, random
+from minidl.backend.core.array import Array
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.operators import sign, where
 from minidl.backend.core.scalar import Scalar
 from minidl.functional.inputs import require_floating, require_number
 from minidl.tensors.elementwise import apply
-from minidl.tensors.tensor import Tensor, is_tracked, require_tensor, track
+from minidl.tensors.operation import Gradients, Operation, Taped
+from minidl.tensors.tensor import Tensor, is_tracked, require_tensor
 
 
+@composite
 def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability `p` and divide the rest by 1 - p. `inplace` has no effect.
 
@@ -19,6 +23,7 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = Fa
     return _drop("Dropout", x, p, training, x.shape)
 
 
+@composite
 def dropout2d(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole planes of an input of shape (N, C, H, W)."""
     require_tensor("Dropout2d", x)
@@ -63,10 +68,15 @@ def penalty(x: Tensor, kind: str = "l1", weight: float = 0.01, training: bool = 
     require_floating("Penalty", x)
     if not (training and is_tracked(x)):
         return x
-    rate = weight / max(x.shape[0] if x.ndim else 1, 1)
+    return _penalty(x, kind, weight / max(x.shape[0] if x.ndim else 1, 1))
 
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor]:
-        scale = scaling.current.scale
-        return [apply(_penalty_grad, (grad, x, kind, rate, 1.0 if scale is None else scale.to(x.device)))]
 
-    return track("Penalty", x.data, [x], rule, [x])
+@Operation
+def _penalty(x: Tensor, kind: str, rate: Tensor | float) -> Array:
+    return x.data
+
+
+@_penalty.gradient("x", "rate")
+def _(taped: Taped, grad: Tensor, x: Tensor, kind: str, rate: Tensor | float) -> Gradients:
+    scale = scaling.current.scale
+    return [apply(_penalty_grad, (grad, x, kind, rate, 1.0 if scale is None else scale.to(x.device)))]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from minidl.autograd.observing import composite
 from minidl.backend.core import dtypes, recording
 from minidl.backend.core.array import Array, from_host
 from minidl.backend.core.compute import compute
@@ -16,7 +17,8 @@ from minidl.backend.core.reductions import sum_of
 from minidl.backend.core.scalar import Scalar, TableSymbol
 from minidl.functional.inputs import require_floating
 from minidl.functional.spatial import AXES, Sizes, per_axis, table
-from minidl.tensors.tensor import Tensor, require_tensor, track
+from minidl.tensors.operation import Operation
+from minidl.tensors.tensor import Tensor, require_tensor
 
 Host: TypeAlias = np.ndarray[Any, Any]
 Taps: TypeAlias = tuple[Host, Host | None]  # Indices and weights, each (new size, taps). No weights means ones.
@@ -69,7 +71,8 @@ def _resample(image: TableSymbol, summed: bool, *taps: Any) -> Scalar:
     return (sum_of(value) if summed else value).astype(image.dtype)
 
 
-def resample(x: Tensor, maps: tuple[Resampling, ...], adjoint: bool = False) -> Tensor:
+@Operation
+def resample(x: Tensor, maps: tuple[Resampling, ...], adjoint: bool = False) -> Array:
     """`maps`, or their adjoints, applied to the last axes of `x`. Both directions gather, so neither needs atomics."""
     rank, ndim = len(maps), x.ndim
     operands = _operands(maps, adjoint, x.data.buffer.device, dtypes.wide(x.dtype))
@@ -78,8 +81,10 @@ def resample(x: Tensor, maps: tuple[Resampling, ...], adjoint: bool = False) -> 
     result = compute(
         _resample, table(x.data, rank, 2 * rank), summed, *operands, axis=axes, like=x.element_strides + (0,) * rank
     )
-    result = result.restride(result.shape[:ndim], result.element_strides[:ndim])
-    return track("resample", result, [x], lambda grad, _: [resample(grad, maps, not adjoint)])
+    return result.restride(result.shape[:ndim], result.element_strides[:ndim])
+
+
+resample.gradient()(lambda taped, grad, x, maps, adjoint: [resample(grad, maps, not adjoint)])
 
 
 def _nearest(old: int, new: int, ratio: float) -> Taps:
@@ -105,6 +110,7 @@ def check_resizing(name: str, size: Any, scale_factor: Any, mode: str, align_cor
         raise ValueError(f"{name} takes align_corners only in the linear modes. Leave it out for nearest.")
 
 
+@composite
 def interpolate(
     x: Tensor,
     size: Sizes | None = None,

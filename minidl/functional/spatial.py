@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+from minidl.autograd.observing import composite
 from minidl.backend.core.compute import Position, Table
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.view import View
@@ -42,9 +43,9 @@ def require_image(name: str, x: Any, rank: int) -> None:
 
 
 def named(function: Callable[..., Result], name: str) -> Callable[..., Result]:
-    """Give a function that was made for one rank its public name."""
+    """A function that was made for one rank, as an operation under its public name."""
     function.__name__ = function.__qualname__ = name
-    return function
+    return composite(function)
 
 
 def table(array: View, indexed: int, spare: int) -> Table:

@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+from minidl.backend.core.array import Array
 from minidl.backend.core.compute import Position, compute
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.operators import where
@@ -10,7 +11,8 @@ from minidl.backend.core.reductions import sum_of
 from minidl.backend.core.scalar import Scalar, TableSymbol
 from minidl.functional.padding import read_or_fill
 from minidl.functional.spatial import coordinate, table
-from minidl.tensors.tensor import Tensor, track
+from minidl.tensors.operation import Operation
+from minidl.tensors.tensor import Tensor
 
 
 class Slide(NamedTuple):
@@ -76,13 +78,18 @@ def windows(x: Tensor, slides: tuple[Slide, ...], fill: float | None = None) -> 
     if all(not one.padding and one.overhang <= 0 and (one.stride >= one.span or one.places == 1) for one in slides):
         inner = (step * factor for step, one in zip(strides, slides) for factor in (one.stride, one.dilation))
         return x._view(shape, (*like[:-rank], *inner))
+    return _copied_windows(x, slides, fill)
+
+
+@Operation
+def _copied_windows(x: Tensor, slides: tuple[Slide, ...], fill: float | None) -> Array:
+    rank, like = len(slides), x.element_strides
     reaches = [
         Position((one.places, one.taps, *(1, 1) * after), (one.stride, one.dilation, *(0, 0) * after))
         for after, one in zip(reversed(range(rank)), slides)
     ]
-    order = (*like[:-rank], *(step for step in strides for _ in range(2)))
-    result = compute(_read, table(x.data, rank, 2 * rank), fill, slides, *reaches, like=order)
-    return track("windows", result, [x], lambda grad, _: [fold(grad, slides, like)])
+    order = (*like[:-rank], *(step for step in like[-rank:] for _ in range(2)))
+    return compute(_read, table(x.data, rank, 2 * rank), fill, slides, *reaches, like=order)
 
 
 def _gather(values: TableSymbol, slides: tuple[Slide, ...], *coordinates: Scalar) -> Scalar:
@@ -96,7 +103,8 @@ def _gather(values: TableSymbol, slides: tuple[Slide, ...], *coordinates: Scalar
     return sum_of(values[tuple(indices)])
 
 
-def fold(values: Tensor, slides: tuple[Slide, ...], like: Shape) -> Tensor:
+@Operation
+def fold(values: Tensor, slides: tuple[Slide, ...], like: Shape) -> Array:
     """The adjoint of `windows`, laid out as the strides `like`.
 
     Each element adds up the few windows that cover it, so no two threads write to one place.
@@ -106,5 +114,8 @@ def fold(values: Tensor, slides: tuple[Slide, ...], like: Shape) -> Tensor:
     coordinates = [coordinate(size, 2 * rank - 1 - axis) for axis, size in enumerate(sizes)]
     operands = (table(values.data, 2 * rank, 2 * rank), slides, *coordinates)
     result = compute(_gather, *operands, axis=tuple(range(ndim, ndim + rank)), like=like + (0,) * rank)
-    result = result.restride(result.shape[:ndim], result.element_strides[:ndim])
-    return track("fold", result, [values], lambda grad, _: [windows(grad, slides)])
+    return result.restride(result.shape[:ndim], result.element_strides[:ndim])
+
+
+_copied_windows.gradient()(lambda taped, grad, x, slides, fill: [fold(grad, slides, x.element_strides)])
+fold.gradient()(lambda taped, grad, values, slides, like: [windows(grad, slides)])

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from minidl.autograd.modes import modes, setting
 from minidl.backend import devices
 from minidl.backend.core import dtypes, recording
 from minidl.backend.core.dtypes import DTypeLike
@@ -36,7 +37,14 @@ class Module(recording.Watched):
         raise NotImplementedError(f"{type(self).__name__} cannot be called, since it defines no forward method.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        if not modes.hooks:
+            return self.forward(*args, **kwargs)
+        path, outer = modes.layer
+        if outer is not None:
+            own = next((prefix[:-1] for prefix, one in outer._walk() if one is self), type(self).__name__)
+            path = f"{path}.{own}".strip(".")
+        with setting(layer=(path, self)):
+            return self.forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, _COLLECTIONS):

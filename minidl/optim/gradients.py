@@ -21,7 +21,8 @@ from minidl.functional.inputs import require_number
 from minidl.optim.groups import unique_tensors
 from minidl.tensors.elementwise import apply
 from minidl.tensors.gradients import Rows, raw_grad, set_raw_grad
-from minidl.tensors.tensor import Tensor, track
+from minidl.tensors.operation import Gradients, Like, Operation, Taped
+from minidl.tensors.tensor import Tensor
 
 
 def _stored(gradient: Any) -> tuple[Array, Any]:
@@ -68,15 +69,17 @@ def _scaled(x: Scalar, scale: Scalar, dtype: DType) -> Scalar:
     return (x * scale).astype(dtype)
 
 
-def scaled_loss(loss: Tensor, factor: Array) -> Tensor:
+@Operation
+def scaled_loss(loss: Tensor, factor: Array) -> Array:
     """`loss` times `factor`, in float32 or better. Layers that add a gradient of their own, like Penalty, follow it."""
+    return compute(_scaled, loss.data, factor, dtypes.wide(loss.dtype))
 
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor]:
-        outer = scaling.current.scale
-        scaling.current.scale = Tensor(factor) if outer is None else outer * Tensor(factor)
-        return [apply(_scaled, (grad, factor, loss.dtype))]
 
-    return track("scaled_loss", compute(_scaled, loss.data, factor, dtypes.wide(loss.dtype)), [loss], rule, [factor])
+@scaled_loss.gradient("factor")
+def _(taped: Taped, grad: Tensor, loss: Like, factor: Array) -> Gradients:
+    outer = scaling.current.scale
+    scaling.current.scale = Tensor(factor) if outer is None else outer * Tensor(factor)
+    return [apply(_scaled, (grad, factor, loss.dtype))]
 
 
 def _norm_part(grad: Scalar, row: Scalar | None, order: float, dtype: DType) -> Scalar:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from minidl.autograd.observing import composite
 from minidl.backend import cuda, devices
 from minidl.backend.core import dtypes, layout, random, recording
 from minidl.backend.core.array import Array, filled, from_host, to_numpy
@@ -25,6 +26,7 @@ def _leaf(array: Array, requires_grad: bool) -> Tensor:
     return result
 
 
+@composite
 def tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
     """A copy of a number, nested lists, an array or a tensor. A NumPy dtype is kept; Python floats become float32."""
     if isinstance(data, Tensor | Array):
@@ -49,6 +51,7 @@ def from_dlpack(source: Any) -> Tensor:
     return Tensor(array.copy() if layout.may_repeat(array.shape, array.element_strides) else array)
 
 
+@composite
 def full(
     shape: ShapeLike,
     value: float,
@@ -78,6 +81,7 @@ def ones(
     return full(shape, 1.0, dtype, device, requires_grad)
 
 
+@composite
 def _full_like(x: Tensor, value: float, dtype: DTypeLike | None, device: str | None, requires_grad: bool) -> Tensor:
     require_tensor("ones_like" if value else "zeros_like", x)
     chosen, strides = (
@@ -105,6 +109,7 @@ def _count(place: Scalar, start: Scalar, step: Scalar, dtype: DType) -> Scalar:
     return (place.astype(dtypes.promote(start.dtype, step.dtype)) * step + start).astype(dtype)
 
 
+@composite
 def arange(
     start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None, device: str | None = None
 ) -> Tensor:
@@ -137,6 +142,7 @@ def _drawn(formula: Formula, shape: ShapeLike, dtype: DType, device: str | None,
     return compute(formula, dtype, *settings, *random.draw(found, layout.as_shape(shape)), device=found)
 
 
+@composite
 def rand(
     shape: ShapeLike, dtype: DTypeLike = "float32", device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
@@ -144,6 +150,7 @@ def rand(
     return _leaf(_drawn(_rand, shape, dtypes.as_dtype(dtype), device), requires_grad)
 
 
+@composite
 def randn(
     shape: ShapeLike, dtype: DTypeLike = "float32", device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
@@ -167,6 +174,7 @@ def randn_like(
     return randn(x.shape, x.dtype if dtype is None else dtype, device or x.device, requires_grad)
 
 
+@composite
 def randint(low: int, high: int, shape: ShapeLike, dtype: DTypeLike = "int64", device: str | None = None) -> Tensor:
     """Uniform random integers in [low, high)."""
     if not 0 < high - low < 2**63:

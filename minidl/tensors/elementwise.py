@@ -1,4 +1,4 @@
-"""A formula as one differentiable kernel. Its gradients are formulas again, so they have gradients too."""
+"""A formula as a differentiable operation. Its gradients are formulas again, so they have gradients too."""
 
 from __future__ import annotations
 
@@ -8,19 +8,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from minidl.autograd.modes import modes
+from minidl.autograd.observing import composite
 from minidl.backend.codegen import example_source
-from minidl.backend.core import dtypes, layout, nodes
+from minidl.backend.core import dtypes, layout
 from minidl.backend.core.array import as_operands
-from minidl.backend.core.compute import Position, compute, identity, name_of, symbol_for
-from minidl.backend.core.derivative import tangent
-from minidl.backend.core.dtypes import DType, DTypeLike
+from minidl.backend.core.compute import Position, compute, identity, name_of
+from minidl.backend.core.dtypes import DTypeLike
 from minidl.backend.core.layout import Shape
-from minidl.backend.core.nodes import Node
 from minidl.backend.core.operators import Formula, dispatch
 from minidl.backend.core.reductions import sum_of
-from minidl.backend.core.scalar import Scalar, argument, as_scalar
 from minidl.backend.core.view import View
-from minidl.tensors.tensor import Tensor, edge_of, require_tensor, track
+from minidl.tensors.operation import Gradients, Taped, constants
+from minidl.tensors.plans import Plan, Step, plan_for
+from minidl.tensors.tensor import Tensor, edges_of, require_tensor
 
 
 class elementwise:
@@ -56,38 +56,85 @@ class elementwise:
 def apply(
     formula: Formula, operands: Sequence[Any], axis: Shape = (), shape: Shape = (), like: Shape | None = None
 ) -> Any:
-    """`compute` for tensors, with gradients. The result is summed over `axis`, which it keeps with size 1.
+    """`evaluate` for a formula with no reduction. The result is summed over `axis`, which it keeps with size 1."""
+    return evaluate(_summed(formula) if axis else formula, operands, axis, shape, like, (), True)
 
-    Operands are what `compute` takes, but no `Table`; the formula itself holds no reduction.
+
+def _formula(
+    formula: Formula,
+    operands: Sequence[Any],
+    axis: Shape = (),
+    shape: Shape = (),
+    like: Shape | None = None,
+    out: Sequence[View | None] = (),
+    fused: bool = False,
+) -> Any:
+    """`compute` for tensors, with gradients, which pass through the formula's reductions too. It takes no `Table`.
+
+    A formula that reduces and then maps takes a kernel for each, and so do its gradients. With `fused` one kernel does
+    both, which suits rows that are short and many.
     """
     arrays = as_operands(tuple([operand._data if isinstance(operand, Tensor) else operand for operand in operands]))
-    result = compute(_summed(formula) if axis else formula, *arrays, axis=axis, shape=shape, like=like)
-    single = type(result) is not tuple
-    places = [place for place, one in enumerate(operands) if edge_of(one)] if modes.taping else ()
-    if not places:
-        return Tensor(result) if single else tuple(map(Tensor, result))
+    edges = edges_of(operands) if modes.taping else []
+    places = tuple([place for place, edge in enumerate(edges) if edge])
+    if not places and (fused or not axis):
+        return constants(compute(formula, *arrays, axis=axis, out=out, shape=shape, like=like))
+    plan = plan_for(formula, tuple(map(_kind, arrays)), axis, shape, places, fused)
+    if plan.forward:
+        result = _run(plan, arrays, like, out)
+    else:
+        result = compute(formula, *arrays, axis=axis, out=out, shape=shape, like=like)
+    if places:
+        kept: list[Any] = [None] * len(arrays)
+        for place in plan.operands:
+            kept[place] = operands[place] if isinstance(operands[place], Tensor) else arrays[place]
+        tensors = Taped(plan.name, _gradients, [*kept, plan], edges, True).link(result, plan.operands, plan.results)
+    else:
+        tensors = constants(result)
+    if not plan.forward:
+        return tensors
+    return tensors[0] if plan.graphs.single else tensors[: plan.graphs.count]
 
-    slopes = _slopes(formula, tuple(map(_kind, arrays)), bool(axis))
-    shapes = [one.shape for one in arrays if isinstance(one, (View, Position))]
-    whole = layout.broadcast_shapes(shape, *shapes)
-    targets = {place: (arrays[place].shape, arrays[place].element_strides) for place in places}
-    used, keep_result = slopes.reads(*places)
-    kept: list[Any] = [None] * len(arrays)
-    for place in used:
-        kept[place] = operands[place] if isinstance(operands[place], Tensor) else arrays[place]
 
-    def rule(grads: Any, needed: tuple[bool, ...], results: Any = None) -> list[Tensor | None]:
-        if single:
-            grads, results = [grads], [results]
-        known = [*kept, *grads, *(results or ())]
-        present = (True,) if single else tuple([grad is not None for grad in grads])
-        found: list[Tensor | None] = [None] * len(needed)
-        for place, target in targets.items():
-            if needed[place] and (slope := slopes.of(place, present)):
-                found[place] = slope.gradient(known, whole, *target)
-        return found
+evaluate = composite(_formula)
 
-    return track(name_of(formula), result, operands, rule, kept, keep_result)
+
+def _run(plan: Plan, arrays: list[Any], like: Shape | None, out: Sequence[View | None]) -> tuple[Any, ...]:
+    known = [*arrays, *out, *[None] * (len(plan.graphs.results) - len(out))]
+    for step in plan.forward:
+        operands = [known[source] for source in step.formula.sources]
+        targets = [known[len(arrays) + number] for number in step.targets] if out else ()
+        found = compute(step.formula, *operands, axis=step.axis, out=targets, shape=step.shape, like=like)
+        for number, array in zip(step.targets, found, strict=True):
+            known[len(arrays) + number] = array
+    return tuple(known[len(arrays) :])
+
+
+def _gradients(taped: Taped, grads: Any, *arguments: Any) -> Gradients:
+    *operands, plan = arguments
+    grads = grads if type(grads) is list else [grads]
+    known = [*operands, *taped.results, *grads, plan.share]
+    sums, steps = plan.backward(tuple([grad is not None for grad in grads]), taped.needed)
+    if sums is not None:
+        known += _step(sums, known)
+    found: list[Tensor | None] = [None] * len(operands)
+    for step in steps:
+        for (place, shape), gradient in zip(step.targets, _step(step, known), strict=True):
+            found[place] = gradient if len(shape) == len(step.shape) else gradient.reshape(shape)
+    return found
+
+
+def _step(step: Step, known: list[Any]) -> Sequence[Tensor]:
+    formula, result = step.formula, step.formula.results[0]
+    operands = [known[source] for source in formula.sources]
+    if (
+        result._node.is_load
+        and not step.summed
+        and (operands[0].shape, operands[0].dtype) == (step.shape, result.dtype)
+    ):
+        return operands
+    reduces = _summed(formula) if step.summed else formula
+    return evaluate(reduces, operands, step.summed or step.axis, step.shape, step.like, (), True)
 
 
 def arranged(x: Tensor, strides: Shape | None = None) -> Tensor:
@@ -96,6 +143,7 @@ def arranged(x: Tensor, strides: Shape | None = None) -> Tensor:
     return x if layout.same_strides(x.shape, x.element_strides, strides) else apply(identity, (x,), like=strides)
 
 
+@composite
 def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
     """A new tensor that repeats `x` to fill `shape`."""
     require_tensor("broadcast_to", x)
@@ -116,83 +164,9 @@ def _summed(formula: Formula) -> Formula:
 
 
 def _kind(operand: Any) -> tuple[Any, ...]:
-    """What a formula's graph depends on: (dtype, weak) for a symbol, else the value that is passed."""
+    """What a plan depends on: for a symbol its dtype, weakness, shape and strides; else the value that is passed."""
     if isinstance(operand, View):
-        return operand.dtype, operand.weak
+        return operand.dtype, operand.weak, operand.shape, operand.element_strides
     if isinstance(operand, Position):
-        return operand.dtype, False
-    return (dtypes.of_number(operand), True) if type(operand) in (int, float) else (operand,)
-
-
-class _Slope:
-    """The formula for one operand's gradient. It reads `sources`: places among the operands, gradients and results."""
-
-    def __init__(self, name: str, graph: Node, dtype: DType) -> None:
-        self.__name__, self._graph, self._dtype = name, graph, dtype
-        self.sources = tuple(load.detail for load in nodes.loads([graph]))
-
-    def __call__(self, *symbols: Scalar) -> Scalar:
-        given = dict(zip(self.sources, symbols, strict=True))
-        graph = nodes.rewrite(
-            [self._graph], lambda old, _: nodes.cast(given[old.detail]._node, old.dtype) if old.op == "load" else None
-        )
-        return Scalar(graph[self._graph], self._dtype)
-
-    def gradient(self, known: list[Any], whole: Shape, shape: Shape, strides: Shape) -> Tensor:
-        """The gradient for an operand of `shape` and `strides` that was broadcast to `whole`."""
-        operands = [known[source] for source in self.sources]
-        if self._graph.op == "load" and operands[0].shape == shape == whole and operands[0].dtype == self._dtype:
-            return operands[0]
-        axes, like = _unbroadcast(whole, shape, strides)
-        result = apply(self, operands, axes, whole, like)
-        return result if len(shape) == len(whole) else result.reshape(shape)
-
-
-@functools.lru_cache(maxsize=4096)
-def _unbroadcast(whole: Shape, shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
-    """The axes of `whole` along which an operand of `shape` was repeated, and its strides over all axes."""
-    padded = (1,) * (len(whole) - len(shape)) + shape
-    axes = tuple(axis for axis, size in enumerate(padded) if size != whole[axis])
-    return axes, layout.broadcast_strides(shape, strides, len(whole))
-
-
-class _Slopes:
-    """The gradients of one formula for one kind of operands, each derived when it is first needed."""
-
-    def __init__(self, formula: Formula, kinds: tuple[tuple[Any, ...], ...], summed: bool) -> None:
-        self._symbols = [
-            argument(place, *kind) if len(kind) == 2 else symbol_for(place, *kind) for place, kind in enumerate(kinds)
-        ]
-        returned = formula(*self._symbols)
-        self._results = [
-            as_scalar(one)._node for one in (returned if isinstance(returned, tuple | list) else [returned])
-        ]
-        self._name, self._summed = f"{name_of(formula)}_grad", summed
-        self.of, self.reads = functools.cache(self._derive), functools.cache(self._find_reads)
-
-    def _find_reads(self, *places: int) -> tuple[Shape, bool]:
-        """Which operands the gradients for those at `places` read, and whether they read the results."""
-        count, every = len(self._symbols), (True,) * len(self._results)
-        sources = {source for place in places if (slope := self.of(place, every)) for source in slope.sources}
-        return tuple(one for one in sources if one < count), max(sources, default=0) >= count + len(every)
-
-    def _derive(self, place: int, present: tuple[bool, ...]) -> _Slope | None:
-        source, count = self._symbols[place], len(self._symbols)
-        terms = [
-            tangent(result, source._node, argument(count + number, result.dtype)._node)
-            for number, result in enumerate(self._results)
-            if present[number] and dtypes.is_float(result.dtype)
-        ]
-        symbols = [Scalar(term) for term in terms if term is not None]
-        if not symbols:
-            return None
-        graph = nodes.cast(sum(symbols[1:], symbols[0])._node, source._node.dtype)
-        if len(self._results) == 1 and not self._summed and source._node in nodes.loads([graph]):
-            # Where the result alone gives the slope (ReLU, exp), the input need not be kept.
-            result = argument(count + 1, self._results[0].dtype)._node
-            shorter = nodes.rewrite([graph], lambda old, _: result if old is self._results[0] else None)[graph]
-            graph = graph if source._node in nodes.loads([shorter]) else shorter
-        return _Slope(self._name, graph, source.dtype)
-
-
-_slopes = functools.lru_cache(maxsize=4096)(_Slopes)
+        return operand.dtype, False, operand.shape, operand.element_strides
+    return (dtypes.of_number(operand), True, (), ()) if type(operand) in (int, float) else (operand,)

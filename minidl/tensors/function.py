@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from minidl.autograd.modes import modes, no_grad
+from minidl.autograd.observing import composite
 from minidl.backend.core import dtypes
 from minidl.backend.core.array import filled
-from minidl.tensors.tensor import Tensor, is_tracked, track
+from minidl.tensors.operation import Gradients, Taped
+from minidl.tensors.tensor import Tensor, edges_of, is_tracked
 
 
 class Context:
@@ -51,6 +53,7 @@ class Function:
         raise NotImplementedError("A Function needs a static method backward(ctx, *grads) to have a gradient.")
 
     @classmethod
+    @composite
     def apply(cls, *inputs: Any) -> Any:
         """Run `forward`, and tape `backward` as its gradient."""
         ctx = Context(tuple(map(is_tracked, inputs)))
@@ -63,7 +66,7 @@ class Function:
         # A result that shared an input's memory could be changed in place without the input's history knowing.
         given = [one for one in inputs if isinstance(one, Tensor)]
         taken = {one.data.buffer for one in given}
-        arrays = [one.data.copy() if one.data.buffer in taken else one.data for one in results]
+        arrays = tuple(one.data.copy() if one.data.buffer in taken else one.data for one in results)
         saved, known = ctx.saved_tensors, set(map(id, given))
         numbers = {id(result): number for number, result in enumerate(results) if id(result) not in known}
         sources = [numbers.get(id(one)) for one in saved]
@@ -72,16 +75,20 @@ class Function:
         wanted = [(one.shape, one.dtype, one.device) if isinstance(one, Tensor) else None for one in inputs]
         blanks = [(array.buffer.device, array.shape, 0, array.dtype) for array in arrays]
 
-        def rule(grads: list[Any], needed: tuple[bool, ...], taped: Any = None) -> list[Tensor | None]:
-            ctx.saved_tensors = tuple(one if source is None else taped[source] for one, source in zip(saved, sources))
+        def rule(taped: Taped, grads: list[Any], saved: tuple[Any, ...]) -> Gradients:
+            own = taped.results
+            ctx.saved_tensors = tuple(one if source is None else own[source] for one, source in zip(saved, sources))
             try:
                 found = cls.backward(ctx, *map(_incoming, grads, blanks))
             finally:
                 ctx.saved_tensors = ()  # Taped results lead back to this rule, which would make a cycle.
-            return _checked(cls.__name__, found if isinstance(found, tuple | list) else [found], wanted, needed)
+            return _checked(cls.__name__, found if isinstance(found, tuple | list) else [found], wanted, taped.needed)
 
-        keeps = any(source is not None for source in sources)
-        tracked = track(cls.__name__, arrays, inputs, rule, saved, keeps, twice)
+        tracked = tuple(map(Tensor, arrays))
+        if any(ctx.needs_input_grad):
+            taped = Taped(cls.__name__, rule, [saved], edges_of(inputs), twice)
+            tracked = taped.link(arrays, [0], {source for source in sources if source is not None})
+            ctx.saved_tensors = ()
         constants = set(map(id, ctx._constants))
         tracked = tuple(new.detach() if id(old) in constants else new for old, new in zip(results, tracked))
         return tracked if isinstance(returned, tuple) else tracked[0]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minidl.autograd.observing import composite
 from minidl.backend.core import dtypes, layout
 from minidl.backend.core.array import Array, from_host
 from minidl.backend.core.compute import position
@@ -151,6 +152,7 @@ def _aligned(value: Tensor, shape: layout.Shape, order: list[int]) -> Tensor:
     return value.reshape(own).permute([order.index(axis) for axis in range(len(order))])
 
 
+@composite
 def take_rows(weight: Tensor, indices: Any, sparse: bool = False) -> Tensor:
     """`weight[indices]` for integers in [0, len(weight)). With `sparse` the gradient lists only the rows used."""
     if not weight.ndim:
@@ -159,6 +161,7 @@ def take_rows(weight: Tensor, indices: Any, sparse: bool = False) -> Tensor:
     return selection.gather(weight, _select(weight, arrays, wraps=False), sparse)
 
 
+@composite
 def take_along_axis(x: Tensor, indices: Any, axis: int | None = -1) -> Tensor:
     """The elements of `x` at integer `indices` along `axis`; the other axes broadcast. None flattens `x` first."""
     require_tensor("take_along_axis", x)

@@ -5,10 +5,13 @@ import itertools
 import numbers
 from collections.abc import Iterable, Sequence
 
+from minidl.autograd.observing import composite
 from minidl.backend.core import dtypes, layout
+from minidl.backend.core.array import Array
 from minidl.backend.core.compute import describe, identity
 from minidl.backend.core.device import launch
-from minidl.tensors.tensor import Tensor, require_tensor, track
+from minidl.tensors.operation import Gradients, Like, Operation, Taped
+from minidl.tensors.tensor import Tensor, require_tensor
 
 
 def _listed(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -28,6 +31,7 @@ def _cuts(axis: int, bounds: Iterable[int | None]) -> list[tuple[slice, ...]]:
     return [(slice(None),) * axis + (slice(start, stop),) for start, stop in itertools.pairwise(bounds)]
 
 
+@composite
 def concatenate(tensors: Iterable[Tensor], axis: int | None = 0) -> Tensor:
     """The tensors joined along an existing `axis`; None flattens them first."""
     parts = _listed("concatenate", tensors)
@@ -40,6 +44,13 @@ def concatenate(tensors: Iterable[Tensor], axis: int | None = 0) -> Tensor:
             raise ValueError(
                 f"concatenate needs shapes that differ only along axis {axis} but got {first.shape} and {part.shape}."
             )
+    return _join(axis, *parts)
+
+
+@Operation
+def _join(axis: int, *parts: Tensor) -> Array:
+    first = parts[0]
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
     bounds = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
     shape, dtype = (*before, bounds[-1], *after), functools.reduce(dtypes.promote, (part.dtype for part in parts))
     # The result is laid out as its largest part, so channels-last images stay so.
@@ -50,14 +61,17 @@ def concatenate(tensors: Iterable[Tensor], axis: int | None = 0) -> Tensor:
     copies = [describe(identity, (part.data,), out=[result[cut]])[1] for part, cut in zip(parts, cuts) if part.size]
     if copies:
         launch(device, *copies)
-    kinds = [part.dtype for part in parts]
-
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor | None]:
-        return [grad[cut].astype(kind) if need else None for cut, kind, need in zip(cuts, kinds, needed)]
-
-    return track("concatenate", result, parts, rule)
+    return result
 
 
+@_join.gradient()
+def _(taped: Taped, grad: Tensor, axis: int, *parts: Like) -> Gradients:
+    cuts = _cuts(axis, itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+    pieces = zip(cuts, parts, taped.needed[1:], strict=True)
+    return [None, *(grad[cut].astype(part.dtype) if need else None for cut, part, need in pieces)]
+
+
+@composite
 def stack(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
     """Tensors of one shape joined along a new `axis`."""
     parts = _listed("stack", tensors)
@@ -67,6 +81,7 @@ def stack(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
     return concatenate([part.unsqueeze(axis) for part in parts], axis)
 
 
+@composite
 def split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """Views of `x` along `axis`, as in NumPy: a number of equal pieces, or the pieces between the given indices."""
     require_tensor("split", x)

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+from minidl.autograd.observing import composite
 from minidl.backend.calls import Matmul
 from minidl.backend.core import dtypes, layout, operators
 from minidl.backend.core.array import Array, filled, from_host
@@ -12,10 +13,12 @@ from minidl.backend.core.device import launch
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.layout import Shape
 from minidl.tensors import elementwise
+from minidl.tensors.operation import Gradients, Operation, Taped
 from minidl.tensors.precision import as_factor, compute_dtype, uses_tf32
-from minidl.tensors.tensor import Tensor, track
+from minidl.tensors.tensor import Tensor
 
 
+@composite
 def matmul(a: Any, b: Any) -> Tensor:
     """The matrix product `a @ b`, by NumPy's rules for vectors and for batches."""
     device = (a if isinstance(a, Tensor) else b).data.buffer.device
@@ -51,27 +54,31 @@ def _batched(x: Tensor, batch: tuple[int, ...]) -> Tensor:
     return x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
 
 
+@Operation
 def product(
     a: Tensor, b: Tensor, flip_a: bool, flip_b: bool, bias: Tensor | None = None, dtype: DType | None = None
-) -> Tensor:
+) -> Array:
     """a @ b + bias for two matrices, or two batches of them, of one floating dtype; a flipped factor is transposed.
 
     `dtype` may ask for a float32 result of 16-bit factors that have no bias.
     """
     first = a._data
     result = _multiply(_factor(first, flip_a), _factor(b._data, flip_b), bias, first.dtype if dtype is None else dtype)
-    result = result if len(first.shape) == 3 else result.restride(result.shape[1:], result.element_strides[1:])
+    return result if len(first.shape) == 3 else result.restride(result.shape[1:], result.element_strides[1:])
 
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor | None]:
-        grad = grad.astype(a.dtype)
-        for_a = for_b = None
-        if needed[0]:
-            for_a = product(b, grad, flip_b, True) if flip_a else product(grad, b, False, not flip_b)
-        if needed[1]:
-            for_b = product(grad, a, True, flip_a) if flip_b else product(a, grad, not flip_a, False)
-        return [_unbatched(for_a, a), _unbatched(for_b, b), grad.sum(0) if needed[2] else None]
 
-    return track("matmul", result, [a, b, bias], rule, [a, b])
+@product.gradient("a", "b")
+def _(taped: Taped, grad: Tensor, a: Tensor, b: Tensor, flip_a: bool, flip_b: bool, *rest: Any) -> Gradients:
+    grad, needed = grad.astype(a.dtype), taped.needed
+    for_a = for_b = None
+    if needed[0]:
+        for_a = product(b, grad, flip_b, True) if flip_a else product(grad, b, False, not flip_b)
+    if needed[1]:
+        for_b = product(grad, a, True, flip_a) if flip_b else product(a, grad, not flip_a, False)
+    return [_unbatched(for_a, a), _unbatched(for_b, b), None, None, grad.sum(0) if needed[4] else None]
+
+
+product.name = "matmul"
 
 
 def _unbatched(grad: Tensor | None, factor: Tensor) -> Tensor | None:

@@ -2,8 +2,10 @@
 
 from minidl.autograd.modes import allow_tf32, modes
 from minidl.backend.core import copies, dtypes
+from minidl.backend.core.array import Array
 from minidl.backend.core.dtypes import DType
-from minidl.tensors.tensor import Tensor, track
+from minidl.tensors.operation import Operation
+from minidl.tensors.tensor import Tensor
 
 
 def compute_dtype(dtype: DType) -> DType:
@@ -22,5 +24,13 @@ def as_factor(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype == dtype:
         return x
     if dtype in dtypes.HALVES and (x if x._base is None else x._base)._keeps_copy:
-        return track("autocast", copies.lowered(x.data, dtype), [x], lambda grad, _: [grad])
+        return _autocast(x, dtype)
     return x.astype(dtype)
+
+
+@Operation
+def _autocast(x: Tensor, dtype: DType) -> Array:
+    return copies.lowered(x.data, dtype)
+
+
+_autocast.gradient()(lambda taped, grad, x, dtype: [grad])

@@ -19,7 +19,8 @@ from minidl.backend.core.operators import where
 from minidl.backend.core.scalar import Scalar, TableSymbol, Write
 from minidl.tensors import elementwise, gradients
 from minidl.tensors.joining import concatenate
-from minidl.tensors.tensor import Tensor, track
+from minidl.tensors.operation import Gradients, Like, Operation, Taped
+from minidl.tensors.tensor import Tensor
 
 
 class Selection(NamedTuple):
@@ -150,19 +151,21 @@ def check(chosen: Selection, device: Device) -> None:
     compute(_check_indices, *chosen.codes(), *chosen.operands(0), out=[device.status.fault])
 
 
-def gather(x: Tensor, chosen: Selection, sparse: bool = False) -> Tensor:
+@Operation
+def gather(x: Tensor, chosen: Selection, sparse: bool = False) -> Array:
     """The chosen elements, with the axes of `chosen.shape` first. With `sparse` the gradient is `Rows`."""
     rest = x.shape[len(chosen.sizes) :]
     shape = chosen.shape + rest
     table = chosen.table(x.data)
-    result = compute(_gather, table, *chosen.operands(len(rest)), shape=shape, like=layout.dense_strides(shape))
+    return compute(_gather, table, *chosen.operands(len(rest)), shape=shape, like=layout.dense_strides(shape))
 
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Any]:
-        if not sparse or modes.taping:
-            return [_scatter_add(grad, chosen)]
-        return [_as_rows(grad.data, chosen)]
 
-    return track("indexing", result, [x], rule, chosen.indices)
+@gather.gradient("chosen")
+def _(taped: Taped, grad: Tensor, x: Like, chosen: Selection, sparse: bool) -> Gradients:
+    return [_as_rows(grad.data, chosen) if sparse and not modes.taping else _scatter_add(grad, chosen)]
+
+
+gather.name = "indexing"
 
 
 def _as_rows(values: Array, chosen: Selection) -> gradients.Rows:
@@ -193,7 +196,8 @@ def _summed_rows(values: Array, chosen: Selection) -> tuple[Array, Array]:
     return compute(_last_key, Table(keys), position(keys.shape), keys.size), running_sums(ordered, 0, keys)
 
 
-def _scatter_add(values: Tensor, chosen: Selection) -> Tensor:
+@Operation
+def _scatter_add(values: Tensor, chosen: Selection) -> Array:
     """Zeros, with `values` added into the chosen elements: the transpose of `gather`."""
     rest = values.shape[len(chosen.shape) :]
     result = filled(values.data.buffer.device, chosen.sizes + rest, 0, values.dtype)
@@ -203,7 +207,10 @@ def _scatter_add(values: Tensor, chosen: Selection) -> Tensor:
         keys, sums = _summed_rows(values.data, chosen)
         rows = result.reshape(-1, sums.shape[1])
         store(rows, Selection(rows.shape[:1], (keys,), keys.shape, wraps=False), sums)
-    return track("indexing_grad", result, [values], lambda grad, _: [gather(grad, chosen)], chosen.indices)
+    return result
+
+
+_scatter_add.gradient("chosen")(lambda taped, grad, values, chosen: [gather(grad, chosen)])
 
 
 def winners(chosen: Selection, device: Device, trailing: int) -> Array:
@@ -220,13 +227,15 @@ def store(target: Array, chosen: Selection, value: Array | float, wins: Array | 
     compute(_scatter, value, wins, *chosen.operands(len(rest)), out=[chosen.table(target)], shape=chosen.shape + rest)
 
 
-def replaced(x: Tensor, chosen: Selection, value: Tensor | float, wins: Array | None = None) -> Tensor:
+@Operation
+def replaced(x: Tensor, chosen: Selection, value: Tensor | float, wins: Array | None = None) -> Array:
     """A copy of `x` with the chosen elements overwritten. A tensor `value` has the shape that `gather` gives."""
     result = x.data.copy()
     store(result, chosen, value.data if isinstance(value, Tensor) else value, wins)
+    return result
 
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor | None]:
-        for_value = elementwise.apply(_keep_winners, (gather(grad, chosen), wins)) if needed[1] else None
-        return [replaced(grad, chosen, 0) if needed[0] else None, for_value]
 
-    return track("assignment", result, [x, value], rule, chosen.indices)
+@replaced.gradient("chosen")
+def _(taped: Taped, grad: Tensor, x: Like, chosen: Selection, value: Any, wins: Array | None) -> Gradients:
+    for_value = elementwise.apply(_keep_winners, (gather(grad, chosen), wins)) if taped.needed[2] else None
+    return [replaced(grad, chosen, 0) if taped.needed[0] else None, None, for_value]

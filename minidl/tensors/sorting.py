@@ -1,5 +1,6 @@
 """Sorting, the largest elements, running sums and random permutations."""
 
+from minidl.autograd.observing import composite
 from minidl.backend import devices
 from minidl.backend.core import dtypes, layout, random
 from minidl.backend.core.array import Array
@@ -8,8 +9,9 @@ from minidl.backend.core.dtypes import DTypeLike
 from minidl.backend.core.operators import float_bits, where
 from minidl.backend.core.scalar import Scalar
 from minidl.tensors.indexing import along_axis
+from minidl.tensors.operation import Gradients, Like, Operation, Taped
 from minidl.tensors.selection import running_sums, stable_order
-from minidl.tensors.tensor import Tensor, require_tensor, track
+from minidl.tensors.tensor import Tensor, require_tensor
 
 _LAST = 2**63 - 1
 
@@ -34,17 +36,20 @@ def _order(x: Tensor, axis: int, descending: bool, nan_first: bool = False) -> A
     return stable_order(keys).swapaxes(axis, -1)
 
 
+@composite
 def argsort(x: Tensor, axis: int | None = -1, descending: bool = False) -> Tensor:
     """The int64 indices that sort `x` along `axis`; None flattens first. Ties keep their order, and NaN comes last."""
     return Tensor(_order(*_along("argsort", x, axis), descending))
 
 
+@composite
 def sort(x: Tensor, axis: int | None = -1, descending: bool = False) -> Tensor:
     """The values of `x` in order along `axis`; None flattens first. NaN comes last."""
     x, axis = _along("sort", x, axis)
     return along_axis(x, _order(x, axis, descending), axis, unique=True)
 
 
+@composite
 def topk(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The `k` largest, or smallest, values along `axis` and their int64 indices, best first.
 
@@ -57,21 +62,31 @@ def topk(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tenso
     return along_axis(x, indices, axis, unique=True), Tensor(indices)
 
 
+@composite
 def cumsum(x: Tensor, axis: int | None = None) -> Tensor:
     """The running sums along `axis`; None flattens first. Bools and integers give int64."""
-    x, axis = _along("cumsum", x, axis)
+    return _scan(*_along("cumsum", x, axis))
+
+
+@Operation
+def _scan(x: Tensor, axis: int) -> Array:
     values, dtype = x.data, x.dtype if dtypes.is_float(x.dtype) else dtypes.int64
     if values.dtype != dtypes.wide(dtype):
         values = compute(convert, values, dtypes.wide(dtype), like=layout.dense_strides(x.shape))
+    return running_sums(values, axis).astype(dtype)
+
+
+@_scan.gradient()
+def _(taped: Taped, grad: Tensor, x: Like, axis: int) -> Gradients:
     backwards = (slice(None),) * axis + (slice(None, None, -1),)
-    sums = running_sums(values, axis).astype(dtype)
-    return track("cumsum", sums, [x], lambda grad, _: [cumsum(grad[backwards], axis)[backwards]])
+    return [_scan(grad[backwards], axis)[backwards]]
 
 
 def _random_key(*stream: Scalar) -> Scalar:
     return random.random_bits(stream)
 
 
+@composite
 def randperm(n: int, dtype: DTypeLike = "int64", device: str | None = None) -> Tensor:
     """The integers from 0 to n - 1 in a random order."""
     found, shape, dtype = devices.resolve(device), layout.as_shape((n,)), dtypes.as_dtype(dtype)

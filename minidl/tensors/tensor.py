@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from minidl.autograd.modes import modes
-from minidl.autograd.tape import Edge, Operation
+from minidl.autograd.observing import composite
+from minidl.autograd.tape import Edge
 from minidl.backend import devices
 from minidl.backend.core import dtypes, layout, recording
 from minidl.backend.core.array import Array, from_host
 from minidl.backend.core.compute import identity
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.layout import Axes, Shape
-from minidl.backend.core.methods import Methods
+from minidl.backend.core.methods import REDUCTIONS, Methods
 from minidl.backend.core.operators import Formula
-from minidl.backend.core.view import View
 
 
 class Tensor(Methods):
@@ -131,12 +131,8 @@ class Tensor(Methods):
 
     def to(self, device: str) -> Tensor:
         """This tensor if it is on `device`, else a copy there, through which gradients flow back."""
-        source, target = self._data.buffer.device, devices.resolve(device)
-        if source is target:
-            return self
-        order = layout.stride_order(self.element_strides)
-        moved = from_host(self._data.permute(order).get(), target).permute([order.index(k) for k in range(self.ndim)])
-        return track("to", moved, [self], lambda grad, needed: [grad.to(source.name)])
+        target = devices.resolve(device)
+        return self if target is self._data.buffer.device else views.to(self, target)
 
     def detach(self) -> Tensor:
         """A tensor that shares these elements, and through which no gradient flows."""
@@ -151,6 +147,7 @@ class Tensor(Methods):
         self._assign(identity, (source.to(self.device) if isinstance(source, Tensor) else source,))
         return self
 
+    @composite
     def prod(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """The product over `axis`. Bools and integers give int64."""
         axes = layout.as_axes(axis, self.ndim)
@@ -163,9 +160,15 @@ class Tensor(Methods):
     def __rmatmul__(self, other: Any) -> Tensor:
         return matmul.matmul(other, self)
 
+    reshape = composite(Methods.reshape)
+    _select = composite(Methods._select)
+    _reduced = composite(Methods._reduced)
+
+    @composite
     def __getitem__(self, index: Any) -> Any:
         return super().__getitem__(index) if _is_basic(index) else indexing.read(self, index)
 
+    @composite
     def __setitem__(self, index: Any, value: Any) -> None:
         if _is_basic(index):
             super().__setitem__(index, value)
@@ -204,7 +207,7 @@ class Tensor(Methods):
 
     @classmethod
     def _apply(cls, formula: Formula, operands: tuple[Any, ...]) -> Any:
-        return elementwise.apply(formula, operands)
+        return elementwise.evaluate(formula, operands)
 
     def _view(self, shape: Shape, strides: Shape, shift: int = 0) -> Any:
         return views.view(self, shape, strides, shift)
@@ -213,7 +216,7 @@ class Tensor(Methods):
         return elementwise.arranged(self)
 
     def _reduce(self, name: str, axes: Shape, *extras: Any) -> Any:
-        return reductions.reduce(self, name, axes, extras)
+        return elementwise.evaluate(REDUCTIONS[name], (self, *extras), axes)
 
     def _assign(self, formula: Formula, operands: tuple[Any, ...]) -> None:
         views.assign(self, formula, operands)
@@ -262,68 +265,14 @@ def edge_of(operand: Any) -> Edge | None:
     return (operand._edge or (operand, None)) if wanted else None
 
 
+def edges_of(operands: Sequence[Any]) -> list[Edge | None]:
+    """`edge_of` each operand."""
+    return [edge_of(one) if isinstance(one, Tensor) else None for one in operands]
+
+
 def is_tracked(*operands: Any) -> bool:
     """Whether an operation on these operands goes on the tape."""
     return modes.taping and any(map(edge_of, operands))
-
-
-def track(
-    name: str,
-    result: Any,
-    inputs: Sequence[Any],
-    rule: Callable[..., Sequence[Any]],
-    saved: Sequence[Any] = (),
-    keep_result: bool = False,
-    twice: bool = True,
-) -> Any:
-    """Wrap an operation's array, or tuple of arrays, in tensors, and tape it if an input needs a gradient.
-
-    `rule(grad, needed)` returns a gradient, or None, for each of `inputs`; `needed` says which are wanted. For a tuple,
-    `grad` is a list, with None for results that were not used. `saved` lists the tensors and arrays whose values the
-    rule reads. It must not hold the result, which would make a cycle: with `keep_result` that comes as a third
-    argument. A rule that is not made of differentiable tensor operations says `twice=False`.
-    """
-    single = isinstance(result, View)
-    if not (modes.taping and any(edges := [*map(edge_of, inputs)])):
-        return Tensor(result) if single else tuple(map(Tensor, result))
-    arrays = [result] if single else result
-    watched = [*arrays] if keep_result else []
-    for one in saved:
-        if isinstance(one, Tensor):
-            watched.append(one._data)
-        elif isinstance(one, View):
-            watched.append(one)
-    adapted = _Rule(rule, single, arrays if keep_result else None)
-    kinds = [result.dtype] if single else [array.dtype for array in arrays]
-    tensors = _attach(arrays, Operation(name, edges, kinds, adapted, watched, twice))
-    return tensors[0] if single else tuple(tensors)
-
-
-def _attach(arrays: Sequence[Array], operation: Operation) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    for array in arrays:
-        tensor = Tensor(array)
-        if array.dtype in dtypes.FLOATS:
-            tensor._edge, tensor._requires_grad = (operation, len(tensors)), True
-        tensors.append(tensor)
-    return tensors
-
-
-class _Rule:
-    """Gives an operation's rule its arguments in the form that `track` describes."""
-
-    __slots__ = ("kept", "rule", "single")
-
-    def __init__(self, rule: Callable[..., Sequence[Any]], single: bool, kept: Sequence[Array] | None) -> None:
-        self.rule, self.single, self.kept = rule, single, kept
-
-    def __call__(self, operation: Operation, grads: list[Any], needed: tuple[bool, ...]) -> Sequence[Any]:
-        if gradients.Rows in map(type, grads):
-            grads = [grad.dense() if type(grad) is gradients.Rows else grad for grad in grads]
-        if self.kept is None:
-            return self.rule(grads[0] if self.single else grads, needed)
-        results = _attach(self.kept, operation)
-        return self.rule(grads[0], needed, results[0]) if self.single else self.rule(grads, needed, results)
 
 
 # These modules hold the operations behind the methods above, and are themselves written with tensors.

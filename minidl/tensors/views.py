@@ -1,4 +1,4 @@
-"""Views and writes in place. One pair of rules, `_take` and `_put`, gives the gradients of them all."""
+"""Views, moves and writes in place. One pair of operations, `_take` and `_put`, gives the gradients of them all."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ import math
 from typing import Any, NamedTuple
 
 from minidl.autograd.modes import modes
+from minidl.autograd.observing import composite
 from minidl.backend.core import layout
 from minidl.backend.core.array import Array, from_host
 from minidl.backend.core.compute import convert, identity
+from minidl.backend.core.device import Device
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.operators import Formula
 from minidl.tensors import elementwise
-from minidl.tensors.tensor import Tensor, is_tracked, track
+from minidl.tensors.operation import Gradients, Like, Operation, Taped
+from minidl.tensors.tensor import Tensor, is_tracked
 
 
 class _Place(NamedTuple):
@@ -23,15 +26,31 @@ class _Place(NamedTuple):
     shift: int = 0
 
 
+@Operation
+def to(x: Tensor, device: Device) -> Array:
+    """A copy on another device, laid out alike."""
+    order = layout.stride_order(x.element_strides)
+    return from_host(x._data.permute(order).get(), device).permute([order.index(axis) for axis in range(x.ndim)])
+
+
+@to.gradient()
+def _(taped: Taped, grad: Tensor, x: Like, device: Device) -> Gradients:
+    return [grad.to(x.device)]
+
+
+@Operation
+def _view(x: Tensor, shape: Shape, strides: Shape, shift: int) -> Array:
+    return x._data.restride(shape, strides, shift)
+
+
+@_view.gradient()
+def _(taped: Taped, grad: Tensor, x: Like, *part: Any) -> Gradients:
+    return [_put(grad, _Place(x.shape, x.element_strides), _Place(*part))]
+
+
 def view(x: Tensor, shape: Shape, strides: Shape, shift: int) -> Tensor:
     """Some of the elements of `x`, each at most once, under another shape."""
-    source = x._data
-    array = source.restride(shape, strides, shift)
-    if modes.taping:
-        whole = _Place(source.shape, source.element_strides)
-        result = track("view", array, [x], lambda grad, _: [_put(grad, whole, _Place(shape, strides, shift))])
-    else:
-        result = Tensor(array)
+    result = _view(x, shape, strides, shift)
     base = x if x._base is None else x._base
     result._base, result._base_edge = base, base._edge
     return result
@@ -44,11 +63,12 @@ def retrace(x: Tensor) -> None:
     x._edge, x._requires_grad, x._base_edge = fresh._edge, fresh._requires_grad, fresh._base_edge
 
 
-def assign(x: Tensor, formula: Formula, operands: tuple[Any, ...]) -> None:
+@composite
+def assign(x: Tensor, formula: Formula, operands: tuple[Any, ...]) -> Tensor:
     """Overwrite `x` with a formula of `operands`, which may include `x`."""
     if not is_tracked(x, x._base, *operands):
         x._data._assign(formula, tuple(one._data if isinstance(one, Tensor) else one for one in operands))
-        return
+        return x
     base = x if x._base is None else x._base
     if base._edge is None and base._requires_grad:
         raise RuntimeError(
@@ -60,15 +80,21 @@ def assign(x: Tensor, formula: Formula, operands: tuple[Any, ...]) -> None:
             "This view was taken under md.no_grad(), so a write to it cannot be taped. "
             "Take the view outside the block, or write to it inside."
         )
-    new = _evaluated(x, formula, operands)
-    x._data._assign(identity, (new._data,))
-    whole, part = _Place(base.shape, base.element_strides), _place_in(base, x)
-
-    def rule(grad: Tensor, needed: tuple[bool, ...]) -> list[Tensor | None]:
-        return [_erase(grad, whole, part) if needed[0] else None, _take(grad, whole, part) if needed[1] else None]
-
-    written = track("assignment", base._data, [base, new], rule)
+    written = _assignment(base, _evaluated(x, formula, operands), _place_in(base, x))
     base._edge, base._requires_grad = written._edge, written._requires_grad
+    return x
+
+
+@Operation
+def _assignment(base: Tensor, new: Tensor, part: _Place) -> Array:
+    base._data.restride(*part)._assign(identity, (new._data,))
+    return base._data
+
+
+@_assignment.gradient()
+def _(taped: Taped, grad: Tensor, base: Like, new: Like, part: _Place) -> Gradients:
+    whole, needed = _Place(base.shape, base.element_strides), taped.needed
+    return [_erase(grad, whole, part) if needed[0] else None, _take(grad, whole, part) if needed[1] else None]
 
 
 def _evaluated(x: Tensor, formula: Formula, operands: tuple[Any, ...]) -> Tensor:
@@ -102,11 +128,21 @@ def _put(grad: Tensor, whole: _Place, part: _Place) -> Tensor:
     complete = math.prod(part.shape) == math.prod(whole.shape)
     if complete and layout.same_strides(part.shape, grad.element_strides, part.element_strides):
         return view(grad, whole.shape, whole.element_strides, -part.shift)
+    return _embed(grad, whole, part)
+
+
+@Operation
+def _embed(grad: Tensor, whole: _Place, part: _Place) -> Array:
     array = _blank(grad, whole)
-    if not complete:
+    if math.prod(part.shape) < math.prod(whole.shape):
         array.fill(0)
     array.restride(*part)._assign(identity, (grad._data,))
-    return track("view", array, [grad], lambda outer, _: [_take(outer, whole, part)])
+    return array
+
+
+@_embed.gradient()
+def _(taped: Taped, outer: Tensor, grad: Like, whole: _Place, part: _Place) -> Gradients:
+    return [_take(outer, whole, part)]
 
 
 def _take(grad: Tensor, whole: _Place, part: _Place) -> Tensor:
@@ -114,10 +150,16 @@ def _take(grad: Tensor, whole: _Place, part: _Place) -> Tensor:
     return view(_put(grad, whole, whole), *part)
 
 
-def _erase(grad: Tensor, whole: _Place, part: _Place) -> Tensor:
+@Operation
+def _erase(grad: Tensor, whole: _Place, part: _Place) -> Array:
     """`grad` with zeros in the place `part`."""
     array = _blank(grad, whole)
     if math.prod(part.shape) < math.prod(whole.shape):
         array._assign(identity, (grad._data,))
     array.restride(*part).fill(0)
-    return track("assignment", array, [grad], lambda outer, _: [_erase(outer, whole, part)])
+    return array
+
+
+@_erase.gradient()
+def _(taped: Taped, outer: Tensor, grad: Like, whole: _Place, part: _Place) -> Gradients:
+    return [_erase(outer, whole, part)]

@@ -91,7 +91,7 @@ def test_convolution_norm_relu_and_pooling_read_the_output_twice_each_way(device
     x = images(8, 16, 16, 8)
     x.requires_grad = True
     lines = kernels(with_gradients(block), x, images(8, 8, 8, 32))
-    passes = [line for line in lines if re.search("statistics|normalized", line)]
+    passes = [line for line in lines if "batch_norm" in line]
     assert len(having("convolution", lines)) == 3 and len(passes) == 4
     assert len(having("max_pool", passes)) == 3 and not having("max_pool", set(lines) - set(passes))
 

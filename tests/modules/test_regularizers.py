@@ -7,7 +7,7 @@ from oracle import FLOATS, assert_close, normal, to_numpy
 import minidl as md
 from minidl import functional as F, modules as nn
 from minidl.autograd import scaling
-from minidl.tensors import track
+from minidl.tensors.operation import with_gradient
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -73,11 +73,11 @@ def test_penalty_follows_the_loss_scale_of_its_own_backward_only(device):
     x = md.tensor([[1.0], [-1.0]], requires_grad=True)
 
     def scaled(loss):
-        def rule(grad, needed):
+        def rule(grad):
             scaling.current.scale = md.tensor(8.0)
-            return [grad * 8]
+            return grad * 8
 
-        return track("scale", loss.data * 8, [loss], rule)
+        return with_gradient("scale", loss, rule, loss.data * 8)
 
     scaled(F.penalty(x, weight=1).sum()).backward()
     assert x.grad.tolist() == [[12], [4]]

@@ -1,43 +1,143 @@
-"""Symbolic differentiation of a formula's graph."""
+"""Symbolic differentiation of a formula's graph: forwards through its maps, and backwards over its reductions.
 
-from collections.abc import Sequence
+A value is *per row* if it does not vary along the inner axes. Those that come out of a reduction cut the graph into
+maps. Each gets a gradient of its own, which is a sum over the row, and hands it on to what it was made from.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from minidl.backend.core import nodes
 from minidl.backend.core.dtypes import is_float
 from minidl.backend.core.nodes import Node
+from minidl.backend.core.operators import fast_exp, where
 from minidl.backend.core.primitives import PRIMITIVES
+from minidl.backend.core.reductions import sum_of
 from minidl.backend.core.scalar import Scalar, as_scalar
 
 
-def tangent(result: Node, source: Node, change: Node) -> Node | None:
-    """How much `result` moves when `source` moves by `change`; None if it does not depend on it.
+def tangent(result: Node, source: Node, change: Node, held: Collection[Node] = ()) -> Node | None:
+    """How much `result` moves when `source` moves by `change`, while reductions and `held` stand still; or None.
 
     Going forwards lets `where` discard the branch not taken: where(x > 0, sqrt(x), 0) has slope 0 at 0, not NaN.
     """
+
+    def follows(node: Node) -> bool:
+        return node is not source and node.op != "part" and node not in held and is_float(node.dtype)
+
     moved = {source: nodes.cast(change, source.dtype)}
-    for current in nodes.walk([result], enter=lambda found: found is not source):
-        if current is not source and is_float(current.dtype) and any(arg in moved for arg in current.args):
-            step = _step(current, [moved.get(arg) for arg in current.args])
+    for current in nodes.walk([result], enter=follows):
+        if follows(current) and any(arg in moved for arg in current.args):
+            step = _step(current, moved)
             if step is not None:
                 moved[current] = nodes.cast(step, current.dtype)
     return moved.get(result)
 
 
-def _step(current: Node, changes: Sequence[Node | None]) -> Node | None:
+def _step(current: Node, moved: dict[Node, Node]) -> Node | None:
+    first, changes = current.args[0], [moved.get(arg) for arg in current.args]
     if current.op == "cast":
         return changes[0]
     if current.op == "where" and changes[1] is not None and changes[2] is not None:
-        return nodes.node("where", (current.args[0], changes[1], changes[2]), current.dtype)
+        return nodes.node("where", (first, changes[1], changes[2]), current.dtype)
+    if current.op == "multiply" and first.op == "fast_exp" and changes[1] is None and first.args[0] in moved:
+        # A multiple of an exponential is its own slope, so a softmax's gradient reads only its result.
+        return (Scalar(moved[first.args[0]]) * Scalar(current))._node
     symbols = [Scalar(arg) for arg in current.args]
-    terms = [
-        as_scalar(rule(Scalar(change), Scalar(current), *symbols))
+    return _total(
+        as_scalar(rule(Scalar(change), Scalar(current), *symbols))._node
         for rule, change in zip(PRIMITIVES[current.op].tangents, changes, strict=False)
         if rule is not None and change is not None
-    ]
-    return sum(terms[1:], terms[0])._node if terms else None
+    )
 
 
-def slope(result: Scalar, source: Scalar) -> Scalar:
-    """d result / d source, inside a formula. `source` is any symbol that `result` was built from."""
-    found = tangent(result._node, source._node, nodes.constant(1, source._node.dtype))
-    return Scalar(found or nodes.constant(0, result._node.dtype))
+def _total(terms: Iterable[Node | None]) -> Node | None:
+    symbols = [Scalar(term) for term in terms if term is not None]
+    return sum(symbols[1:], symbols[0])._node if symbols else None
+
+
+def varying(roots: Iterable[Node], slots: Collection[int]) -> set[Node]:
+    """The nodes that vary along the inner axes, if the operands in `slots` do."""
+    return _above(roots, lambda node: node.is_load and node.detail in slots, lambda node: node.op != "part")
+
+
+def reduced(roots: Sequence[Node], slots: Collection[int]) -> set[Node]:
+    """The nodes that are per row, and come out of a reduction."""
+    return _above(roots, lambda node: node.op == "part") - varying(roots, slots)
+
+
+def outermost(roots: Iterable[Node], among: Collection[Node]) -> list[Node]:
+    """Those of `among` that the roots reach without passing another."""
+    return [node for node in nodes.walk(roots, enter=lambda node: node not in among) if node in among]
+
+
+def _above(roots: Iterable[Node], test: Callable[[Node], bool], through: Callable[[Node], bool] = bool) -> set[Node]:
+    found: set[Node] = set()
+    for node in nodes.walk(roots):
+        if test(node) or (through(node) and not found.isdisjoint(node.args)):
+            found.add(node)
+    return found
+
+
+def gradients(
+    seeds: Sequence[tuple[Node, Node]], sources: Sequence[Node], slots: Collection[int], share: Scalar
+) -> list[Node | None]:
+    """The gradients of `sources`, given `seeds`: pairs of a result and its gradient.
+
+    The operands in `slots` vary along the inner axes, of which one element is the fraction `share`.
+    """
+    results = [result for result, _ in seeds]
+    moving, cuts = varying(results, slots), reduced(results, slots)
+    elements: list[tuple[Node, Node]] = []  # Values with a gradient at every element of a row.
+    rows: list[tuple[Node, Node]] = []  # Values with one gradient for the row.
+
+    def spread(value: Node, grad: Node) -> None:
+        elements.append((value, grad))
+        for cut in outermost([value], cuts):
+            if is_float(cut.dtype) and (term := tangent(value, cut, grad, cuts)) is not None:
+                rows.append((cut, _row_sum(term, slots)._node))
+
+    def gathered(source: Node) -> Node | None:
+        inside = None if source in cuts else _total(tangent(value, source, grad, cuts) for value, grad in elements)
+        if inside is not None and source not in moving:
+            inside = _row_sum(inside, slots)._node
+        return _total([inside, *(tangent(value, source, grad) for value, grad in rows)])
+
+    for seed in seeds:
+        spread(*seed) if seed[0] in moving else rows.append(seed)
+    for state in reversed([node for node in nodes.walk(results) if node.op == "reduce" and is_float(node.dtype)]):
+        parts = [nodes.node("part", (state,), state.dtype, number) for number in range(2)]
+        found = map(gathered, parts if state.detail == "moments" else parts[:1])
+        grads = [None if one is None else Scalar(one) for one in found]
+        if (grad := _through(state, [*map(Scalar, parts)], grads, share)) is not None:
+            spread(state.args[0], grad)
+    return [gathered(source) for source in sources]
+
+
+def _through(state: Node, parts: list[Scalar], grads: Sequence[Scalar | None], share: Scalar) -> Node | None:
+    """The gradient of an element of a reduction's argument, from the gradients of the reduction's parts."""
+    x, grad = Scalar(state.args[0]), grads[0]
+    if state.detail == "moments":
+        of_variance = None if grads[1] is None else (grads[1] * (2 * share) * (x - parts[0]))._node
+        return _total([None if grad is None else (grad * share)._node, of_variance])
+    if grad is None:
+        return None
+    if state.detail == "max":
+        chosen = (x == parts[0]) | (x != x)
+        return where(chosen, grad / sum_of(chosen), 0)._node
+    if state.detail == "softmax":
+        # Any shift will do as `top`. Let it move as the logarithm of the sum does, and `total` stands still.
+        return where(grad == 0, 0, grad * (fast_exp(x - parts[0]) * (1 / parts[1])))._node
+    if state.detail != "sum":
+        raise NotImplementedError(f"The reduction {state.detail} has no derivative. Detach its result.")
+    if grad._node.op == "divide" and grad._node.args[1].op == "cast":  # A mean: divide once, and not at each element.
+        return (Scalar(grad._node.args[0]) * (1 / Scalar(grad._node.args[1])))._node
+    return grad._node
+
+
+def _row_sum(term: Node, slots: Collection[int]) -> Scalar:
+    """The sum of `term`. Its sign and a last factor that is per row stay outside, so that equal sums are found."""
+    if term.op == "negative":
+        return -_row_sum(term.args[0], slots)
+    if term.op == "multiply" and term.args[1] not in varying([term], slots):
+        return _row_sum(term.args[0], slots) * Scalar(term.args[1])
+    return sum_of(Scalar(term))

@@ -25,11 +25,16 @@ def _logsumexp(x: Scalar) -> Scalar:
     return _float_like(where(isfinite(top), top + log(total), top), x)
 
 
+def _std(x: Scalar, correction: Scalar) -> Scalar:
+    variance = moments_of(x)[1] * correction
+    return _float_like(where(variance == 0, 0, operators.sqrt(variance)), x)  # The slope at 0 is 0.
+
+
 REDUCTIONS: dict[str, Formula] = {
     "sum": lambda x: sum_of(x),
     "mean": lambda x, count: sum_of(x) / count,
     "var": lambda x, correction: _float_like(moments_of(x)[1] * correction, x),
-    "std": lambda x, correction: _float_like(operators.sqrt(moments_of(x)[1] * correction), x),
+    "std": _std,
     "max": lambda x: max_of(x),
     "min": lambda x: min_of(x),
     "argmax": lambda x, place: argmax_of(x, place)[1].astype(dtypes.int64),
@@ -174,7 +179,7 @@ class Methods(Operators):
     @property
     def T(self) -> Self:
         """A view with the axes reversed."""
-        return self._view(self.shape[::-1], self.element_strides[::-1])
+        return self._select([*reversed(range(self.ndim))])
 
     def transpose(self, *axes: Any) -> NoReturn:
         """Raises, because NumPy and PyTorch disagree on what it means."""

@@ -44,7 +44,10 @@ def argmax_of(x: Scalar, position: Scalar) -> list[Scalar]:
 
 
 def softmax_of(x: Scalar) -> list[Scalar]:
-    """In one pass, `top` = the largest value (at least the lowest finite number) and the sum of exp(x - top)."""
+    """In one pass, `top` = the largest value (at least the lowest finite number) and the sum of exp(x - top).
+
+    The gradient flows through `top` alone, so use the two in such a way that another shift would give the same value.
+    """
     x = _floating(x)
     return _reduce("softmax", x, parts=(wide(x.dtype),) * 2)
 

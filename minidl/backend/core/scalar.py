@@ -72,6 +72,22 @@ class Write(NamedTuple):
     flag: bool = False
 
 
+class Traced:
+    """Symbols as a formula again. Its operands are the slots that they load, which `sources` lists."""
+
+    def __init__(self, name: str, results: Sequence[Scalar]) -> None:
+        self.__name__, self.results = name, results
+        self.sources = tuple(load.detail for load in nodes.loads(result._node for result in results))
+
+    def __call__(self, *symbols: Scalar) -> tuple[Scalar, ...]:
+        given = dict(zip(self.sources, symbols, strict=True))
+        new = nodes.rewrite(
+            [result._node for result in self.results],
+            lambda old, _: nodes.cast(given[old.detail]._node, old.dtype) if old.is_load else None,
+        )
+        return tuple(Scalar(new[result._node], result.dtype, result._weak) for result in self.results)
+
+
 def index_nodes(indices: Any) -> tuple[Node, ...]:
     """The nodes of one index or a tuple of them."""
     symbols = map(as_scalar, indices if isinstance(indices, tuple) else (indices,))
