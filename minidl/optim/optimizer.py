@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import functools
+import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -54,6 +55,11 @@ class Optimizer(recording.Watched):
     rule: ClassVar[Callable[..., Any]]
     norms: ClassVar[Callable[..., Any] | None] = None
     _limits: ClassVar[dict[str, float]] = {}  # Hyperparameters that must be in [0, limit).
+    _arguments: ClassVar[dict[str, Any]]  # A built-in optimizer's constructor takes these, with these defaults.
+
+    def __init_subclass__(cls) -> None:
+        if "_arguments" in vars(cls):
+            cls.__init__ = _constructor(cls, cls._arguments)  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -281,6 +287,25 @@ class Optimizer(recording.Watched):
 
 
 _WHOLE = Tensor | Mapping | set | frozenset  # Iterables that are not a sequence of parameters or of groups.
+
+
+def _constructor(kind: Any, defaults: Mapping[str, Any]) -> Any:
+    """`__init__(self, params, <defaults>, *, maximize=False)`, which hands all of them to the base class."""
+
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        try:
+            given = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{kind.__name__}() {error}. It takes params, {', '.join(defaults)} and maximize.") from None
+        given.apply_defaults()
+        super(kind, given.arguments.pop("self")).__init__(**given.arguments)
+
+    new = inspect.Parameter
+    positional = {"self": new.empty, "params": new.empty, **defaults}
+    listed = [new(key, new.POSITIONAL_OR_KEYWORD, default=value) for key, value in positional.items()]
+    signature = inspect.Signature([*listed, new("maximize", new.KEYWORD_ONLY, default=False)])
+    vars(__init__)["__signature__"] = signature
+    return __init__
 
 
 def _with_master(parameter: Tensor, starts: dict[str, float]) -> dict[str, float]:

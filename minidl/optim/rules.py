@@ -6,7 +6,7 @@ from typing import Any
 
 from minidl.backend.core.operators import expm1, log1p, maximum, minimum, rsqrt, sqrt, where
 from minidl.backend.core.scalar import Scalar
-from minidl.optim.optimizer import Optimizer, Params
+from minidl.optim.optimizer import Optimizer
 
 _UP_TO_ONE = math.nextafter(1, 2)
 
@@ -19,20 +19,7 @@ class SGD(Optimizer):
     """b ← μb + (1 − dampening)g, starting from b = g; w ← w − ηb, or with `nesterov`, w ← w − η(g + μb)."""
 
     _limits = {"momentum": math.inf, "dampening": math.inf}
-
-    def __init__(
-        self,
-        params: Params,
-        lr: float = 1e-3,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float = 0,
-        nesterov: bool = False,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        settings = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
-        super().__init__(params, lr, weight_decay=weight_decay, maximize=maximize, **settings)
+    _arguments = {"lr": 1e-3, "momentum": 0, "dampening": 0, "weight_decay": 0, "nesterov": False}
 
     def initial_state(self, group: Mapping[str, Any]) -> dict[str, float | None]:
         """The momentum buffer, if there is momentum."""
@@ -78,17 +65,7 @@ class Nesterov(Optimizer):
 
     initial_state = {"velocity": 0}
     _limits = {"momentum": math.inf}
-
-    def __init__(
-        self,
-        params: Params,
-        lr: float = 1e-3,
-        momentum: float = 0.9,
-        weight_decay: float = 0,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        super().__init__(params, lr, momentum=momentum, weight_decay=weight_decay, maximize=maximize)
+    _arguments = {"lr": 1e-3, "momentum": 0.9, "weight_decay": 0}
 
     @staticmethod
     def rule(weight: Scalar, grad: Scalar, velocity: Scalar, *, lr: Scalar, momentum: Scalar) -> tuple[Scalar, Scalar]:
@@ -109,21 +86,7 @@ class Adam(Optimizer):
     """
 
     _limits = {"betas": 1, "eps": math.inf}
-
-    def __init__(
-        self,
-        params: Params,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        super().__init__(
-            params, lr, betas=betas, eps=eps, amsgrad=amsgrad, weight_decay=weight_decay, maximize=maximize
-        )
+    _arguments = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0, "amsgrad": False}
 
     def initial_state(self, group: Mapping[str, Any]) -> dict[str, float | None]:
         """The two moments, and for AMSGrad the second one's peak."""
@@ -144,7 +107,7 @@ class Adam(Optimizer):
     ) -> tuple[Scalar, Scalar, Scalar, Scalar | None]:
         """Step along the mean gradient, divided by the root of its mean square."""
         first, second = betas
-        mean = first * mean + (1 - first) * grad
+        mean = _average(mean, grad, first)
         square = second * square + (1 - second) * grad * grad
         peak = None if peak is None else maximum(peak, square)
         spread = sqrt(square if peak is None else peak) * rsqrt(_correction(second, step)) + eps
@@ -162,18 +125,7 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """`Adam` with decoupled weight decay: w ← (1 − ηλ)w before each step."""
 
-    def __init__(
-        self,
-        params: Params,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
+    _arguments = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2, "amsgrad": False}
 
     @staticmethod
     def rule(  # type: ignore[override]
@@ -187,20 +139,7 @@ class Adagrad(Optimizer):
     """s ← s + g²; w ← w − η/(1 + (t − 1)·lr_decay) · g/(√s + ε)."""
 
     _limits = dict.fromkeys(("lr_decay", "initial_accumulator_value", "eps"), math.inf)
-
-    def __init__(
-        self,
-        params: Params,
-        lr: float = 1e-2,
-        lr_decay: float = 0,
-        weight_decay: float = 0,
-        initial_accumulator_value: float = 0,
-        eps: float = 1e-10,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        settings = {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value, "eps": eps}
-        super().__init__(params, lr, weight_decay=weight_decay, maximize=maximize, **settings)
+    _arguments = {"lr": 1e-2, "lr_decay": 0, "weight_decay": 0, "initial_accumulator_value": 0, "eps": 1e-10}
 
     def initial_state(self, group: Mapping[str, Any]) -> dict[str, float]:
         """The sum of squared gradients."""
@@ -220,18 +159,7 @@ class Adadelta(Optimizer):
 
     initial_state = {"square_avg": 0, "acc_delta": 0}
     _limits = {"rho": _UP_TO_ONE, "eps": math.inf}
-
-    def __init__(
-        self,
-        params: Params,
-        lr: float = 1.0,
-        rho: float = 0.9,
-        eps: float = 1e-6,
-        weight_decay: float = 0,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        super().__init__(params, lr, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize)
+    _arguments = {"lr": 1.0, "rho": 0.9, "eps": 1e-6, "weight_decay": 0}
 
     @staticmethod
     def rule(
@@ -247,21 +175,7 @@ class RMSProp(Optimizer):
     """v ← αv + (1 − α)g²; b ← μb + g/(√v + ε); w ← w − ηb. If `centered`, v − m² stands for v, m the mean of g."""
 
     _limits = {"alpha": _UP_TO_ONE, "eps": math.inf, "momentum": math.inf}
-
-    def __init__(
-        self,
-        params: Params,
-        lr: float = 1e-2,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        momentum: float = 0,
-        centered: bool = False,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        settings = {"alpha": alpha, "eps": eps, "momentum": momentum, "centered": centered}
-        super().__init__(params, lr, weight_decay=weight_decay, maximize=maximize, **settings)
+    _arguments = {"lr": 1e-2, "alpha": 0.99, "eps": 1e-8, "weight_decay": 0, "momentum": 0, "centered": False}
 
     def initial_state(self, group: Mapping[str, Any]) -> dict[str, float | None]:
         """The mean square; the mean if centered; a buffer if there is momentum."""
@@ -297,20 +211,7 @@ class RMSPropGraves(Optimizer):
 
     initial_state = {"grad_avg": 0, "square_avg": 0, "delta": 0}
     _limits = {"alpha": _UP_TO_ONE, "momentum": math.inf, "eps": math.inf}
-
-    def __init__(
-        self,
-        params: Params,
-        lr: float = 1e-4,
-        alpha: float = 0.95,
-        momentum: float = 0.9,
-        eps: float = 1e-4,
-        weight_decay: float = 0,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        settings = {"alpha": alpha, "momentum": momentum, "eps": eps}
-        super().__init__(params, lr, weight_decay=weight_decay, maximize=maximize, **settings)
+    _arguments = {"lr": 1e-4, "alpha": 0.95, "momentum": 0.9, "eps": 1e-4, "weight_decay": 0}
 
     @staticmethod
     def rule(
@@ -339,11 +240,7 @@ class SMORMS3(Optimizer):
 
     initial_state = {"grad_avg": 0, "square_avg": 0, "memory": 1}
     _limits = {"eps": math.inf}
-
-    def __init__(
-        self, params: Params, lr: float = 1e-3, eps: float = 1e-16, weight_decay: float = 0, *, maximize: bool = False
-    ) -> None:
-        super().__init__(params, lr, eps=eps, weight_decay=weight_decay, maximize=maximize)
+    _arguments = {"lr": 1e-3, "eps": 1e-16, "weight_decay": 0}
 
     @staticmethod
     def rule(
