@@ -60,7 +60,7 @@ def _gpu() -> dict[str, str]:
         "GPU": f"{context.card.name()}, {context.arch}, {context.card.total_memory() / 2**30:.0f} GiB",
         "NVRTC": "{}.{}".format(*compiler.version()),
     }
-    for library, module in (("cuBLASLt", "matmul"), ("cuDNN", "convolution")):
+    for library, module in (("cuBLASLt", "matmul"), ("cuDNN", "cudnn_library")):
         try:
             lines[library] = str(importlib.import_module(f"minidl.backend.cuda.{module}").version())
         except (ImportError, RuntimeError, OSError) as error:

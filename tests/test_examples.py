@@ -74,3 +74,11 @@ def test_the_rbm_reconstructs_and_draws(run, tmp_path):
     pytest.importorskip("matplotlib")
     assert percent(run("rbm.py", "--epochs", 20), "wrongly") < 15  # Each pixel's usual value gives 21%.
     assert (tmp_path / "rbm.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_gpt_learns_a_text_and_continues_it(run, tmp_path):
+    (tmp_path / "text.txt").write_text("één, twee, drie, vier. " * 100, encoding="utf-8-sig")
+    options = ("--steps", 150, "--layers", 1, "--width", 32, "--context", 16, "--batch-size", 16)
+    output = run("gpt.py", "--text", "text.txt", *options)
+    assert float(re.search(r"Held-out loss: ([\d.]+)", output)[1]) < 0.5
+    assert output.count("twee") > 5

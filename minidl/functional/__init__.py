@@ -2,6 +2,7 @@
 
 from minidl.backend.core.operators import clip, sigmoid, tanh
 from minidl.functional.activations import elu, gelu, leaky_relu, mish, prelu, relu, silu, softplus
+from minidl.functional.attention import scaled_dot_product_attention
 from minidl.functional.boltzmann import sample_sigmoid
 from minidl.functional.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from minidl.functional.dense import cosine_linear, linear
@@ -59,6 +60,7 @@ __all__ = [
     "prelu",
     "relu",
     "sample_sigmoid",
+    "scaled_dot_product_attention",
     "sigmoid",
     "silu",
     "softmax",

@@ -20,6 +20,9 @@ class Stored(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.read(), dtype)
+
 
 def is_array(value: Any) -> bool:
     """Whether `value` is a tensor or a NumPy array."""

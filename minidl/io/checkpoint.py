@@ -98,7 +98,7 @@ def load(
         if expected is None:
             _check_size(path, [array for arrays in stored.values() for array in arrays.values()], max_bytes)
         else:
-            stored[_MODEL] = _match(path, stored[_MODEL], expected, strict)
+            stored[_MODEL] = _match(path, getattr(model, "_adapted", dict)(stored[_MODEL]), expected, strict)
         weights = {
             name: sharing.own_part(array, (expected or {}).get(name), f"{name!r} in {path}")
             for name, array in stored[_MODEL].items()

@@ -16,6 +16,7 @@ from minidl.modules.activations import (
     Softplus,
     Tanh,
 )
+from minidl.modules.attention import MultiheadAttention
 from minidl.modules.boltzmann import RBM
 from minidl.modules.containers import ModuleDict, ModuleList, ParameterList, Sequential
 from minidl.modules.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
@@ -23,6 +24,13 @@ from minidl.modules.dense import CosineLinear, Linear
 from minidl.modules.lookup import Embedding
 from minidl.modules.module import Module
 from minidl.modules.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, InstanceNorm2d, LayerNorm
+from minidl.modules.packing import (
+    PackedSequence,
+    pack_padded_sequence,
+    pack_sequence,
+    pad_packed_sequence,
+    pad_sequence,
+)
 from minidl.modules.pooling import (
     AdaptiveAvgPool2d,
     AvgPool1d,
@@ -33,14 +41,25 @@ from minidl.modules.pooling import (
     MaxPool3d,
     Upsample,
 )
+from minidl.modules.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from minidl.modules.regularizers import Dropout, Dropout2d, Penalty
 from minidl.modules.shapes import Flatten, Identity, Unflatten
+from minidl.modules.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 from minidl.tensors import Parameter
 
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
     "RBM",
+    "RNN",
     "AdaptiveAvgPool2d",
     "AvgPool1d",
     "AvgPool2d",
@@ -60,9 +79,11 @@ __all__ = [
     "Dropout2d",
     "Embedding",
     "Flatten",
+    "GRUCell",
     "GroupNorm",
     "Identity",
     "InstanceNorm2d",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -74,10 +95,13 @@ __all__ = [
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "PReLU",
+    "PackedSequence",
     "Parameter",
     "ParameterList",
     "Penalty",
+    "RNNCell",
     "ReLU",
     "Sequential",
     "SiLU",
@@ -85,7 +109,16 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Tanh",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Unflatten",
     "Upsample",
     "init",
+    "pack_padded_sequence",
+    "pack_sequence",
+    "pad_packed_sequence",
+    "pad_sequence",
 ]

@@ -148,7 +148,12 @@ class Module(recording.Watched):
         If any has the wrong shape, or with `strict` if any is missing or extra, nothing changes and a `ValueError`
         lists them all. Returns the lists `missing_keys` and `unexpected_keys`.
         """
+        mapping = self._adapted(mapping) if isinstance(mapping, Mapping) else mapping
         return loading.load_into(type(self).__name__, self.state_dict(), mapping, strict)
+
+    def _adapted(self, mapping: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Saved weights under this module's own names."""
+        return mapping
 
     def train(self, mode: bool = True) -> Self:
         """Put this module and all inside it, except frozen ones, in training mode; or with False, in eval mode."""

@@ -4,7 +4,6 @@ from minidl.optim import lr_scheduler
 from minidl.optim.ema import EMA
 from minidl.optim.gradients import clip_grad_norm
 from minidl.optim.loss_scaler import LossScaler
-from minidl.optim.muon import Muon
 from minidl.optim.optimizer import Optimizer
 from minidl.optim.rules import SGD, SMORMS3, Adadelta, Adagrad, Adam, AdamW, Nesterov, RMSProp, RMSPropGraves
 
@@ -19,7 +18,6 @@ __all__ = [
     "Adam",
     "AdamW",
     "LossScaler",
-    "Muon",
     "Nesterov",
     "Optimizer",
     "RMSProp",

@@ -100,7 +100,7 @@ class Taped(Entry):
         self.dtypes = [array.dtype for array in arrays]
         # Arrays, since a tensor that led here and was held here would make a cycle.
         self._results: list[Array | None] = [None] * len(arrays)
-        for number in results:
+        for number in (one for one in results if one < len(arrays)):
             self._results[number] = arrays[number]
             self.watch(arrays[number])
         for place in arguments:

@@ -2,29 +2,15 @@
 
 import functools
 import math
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from minidl._optional import require
 from minidl.backend.calls import Convolution
 from minidl.backend.core import dtypes, layout
 from minidl.backend.cuda.context import Context
-from minidl.backend.cuda.discovery import load_library
+from minidl.backend.cuda.cudnn_library import REFUSALS, TYPES, cudnn, handle_of, version
 from minidl.backend.cuda.operations import VECTOR_BYTES, Candidate, Operation
 
-# The frontend opens these by name alone, which finds pip's copies only once they are loaded.
-for _library in ("cudart", "cublasLt", "cudnn"):
-    load_library(_library)
-os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", "libcudart.so.13")  # PyTorch may have loaded another.
-cudnn = require("cudnn", "cuda")
-
-_TYPES = {
-    dtypes.float16: cudnn.data_type.HALF,
-    dtypes.bfloat16: cudnn.data_type.BFLOAT16,
-    dtypes.float32: cudnn.data_type.FLOAT,
-    dtypes.float64: cudnn.data_type.DOUBLE,
-}
 _ROLES = {
     "forward": ("conv_fprop", "image", "weight"),
     "input": ("conv_dgrad", "loss", "filter"),
@@ -32,7 +18,6 @@ _ROLES = {
 }
 # Engines that differ from run to run, or round more than a plain sum of products does.
 _BARRED = ("NONDETERMINISTIC", "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD")
-_REFUSALS = (cudnn.cudnnGraphNotSupportedError, RuntimeError)  # The second comes from a descriptor that is refused.
 
 
 def candidates(context: Context, call: Convolution, tune: bool) -> Iterator[Candidate]:
@@ -46,7 +31,7 @@ def candidates(context: Context, call: Convolution, tune: bool) -> Iterator[Cand
         try:
             with context.lock:
                 engines = _Engines(context, call, mode)
-        except _REFUSALS:
+        except REFUSALS:
             continue
         for rank in range(engines.count):
             name = f"cuDNN {version()}, {cudnn.__version__}: {mode.name} {rank}"
@@ -55,30 +40,20 @@ def candidates(context: Context, call: Convolution, tune: bool) -> Iterator[Cand
             return
 
 
-def version() -> int:
-    """cuDNN's version."""
-    return cudnn.backend_version()
-
-
-@functools.cache
-def _handle(context: Context) -> Any:
-    return cudnn.create_handle()
-
-
 class _Engines:
     """The engines that one of cuDNN's heuristics offers for a call."""
 
     def __init__(self, context: Context, call: Convolution, mode: Any) -> None:
-        handle, dtype = _handle(context), call.outputs[0].dtype
-        compute = _TYPES[dtypes.wide(dtype)]
+        handle, dtype = handle_of(context), call.outputs[0].dtype
+        compute = TYPES[dtypes.wide(dtype)]
         graph = cudnn.pygraph(
-            io_data_type=_TYPES[dtype], intermediate_data_type=compute, compute_data_type=compute, handle=handle
+            io_data_type=TYPES[dtype], intermediate_data_type=compute, compute_data_type=compute, handle=handle
         )
         extra = int(len(call.stride) == 1)  # cuDNN needs two spatial axes or three.
         *inputs, output = [(*view.shape[:2], *[1] * extra, *view.shape[2:]) for view in call.operands]
         method, *ports = _ROLES[call.role]
         tensors = {
-            port: graph.tensor(list(shape), list(layout.channels_last(shape)), _TYPES[dtype], name=port)
+            port: graph.tensor(list(shape), list(layout.channels_last(shape)), TYPES[dtype], name=port)
             for port, shape in zip(ports, inputs)
         }
         result = getattr(graph, method)(
@@ -87,7 +62,7 @@ class _Engines:
             stride=[1] * extra + list(call.stride),
             dilation=[1] * extra + list(call.dilation),
         )
-        result.set_output(True).set_data_type(_TYPES[dtype])
+        result.set_output(True).set_data_type(TYPES[dtype])
         result.set_dim(list(output)).set_stride(list(layout.channels_last(output)))
         graph.validate()
         graph.build_operation_graph()
@@ -108,7 +83,7 @@ class _Engines:
         with self._lock:
             try:
                 self._select(rank)
-            except _REFUSALS:
+            except REFUSALS:
                 return None
             workspace = self._graph.get_workspace_size()
         if workspace > self._workspace_limit:

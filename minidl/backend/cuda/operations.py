@@ -12,11 +12,14 @@ from minidl.backend.core.call import Call
 # the context current, and take its lock around a library's handle.
 PROVIDERS = {
     "Argsort": ("sorting",),
+    "Attention": ("attention",),
+    "AttentionGradient": ("attention",),
     "Collective": ("collectives",),
     "Convolution": ("convolution",),
     "Fused": ("matmul",),
     "Matmul": ("matmul",),
     "RawKernel": ("raw_kernel",),
+    "Recurrence": ("recurrence",),
     "Scan": ("sorting",),
 }
 
