@@ -38,7 +38,7 @@ bench: $(VENV)/.installed-peers
 	"$(BIN)/python" -m benchmarks $(ARGS)
 
 $(VENV)/.installed-peers: $(DEV)
-	$(PIP) --editable ".[bench]" $(if $(PYCUDA),"jax[cuda13]")
+	$(PIP) --editable ".[bench]"
 	@touch "$@"
 
 $(VENV)/bin/pip:

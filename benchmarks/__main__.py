@@ -1,31 +1,35 @@
-"""Measure minidl beside PyTorch and JAX, and merge the figures into a JSON file."""
+"""Measure minidl beside PyTorch, and merge the figures into a JSON file."""
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import time
+from collections import Counter
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from benchmarks import results
-from benchmarks.cases import CONTENDERS, SUITES, Case, every_case
+from benchmarks.cases import CONTENDERS, CPU_CORES, CPU_SUITES, GPU_SUITES, Case, every_case
 from benchmarks.runner import run_all
+from benchmarks.workloads import HELD_OUT
 
 _DEBIAN_DATA = Path("/usr/share/datasets/fashion-mnist")
 
 
 def _parser() -> argparse.ArgumentParser:
-    names = list(dict.fromkeys(case.name for case in every_case(False)))
+    names = list(dict.fromkeys(case.name for case in every_case()))
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--suites", nargs="+", choices=SUITES, default=SUITES)
+    add("--suites", nargs="+", choices=GPU_SUITES + CPU_SUITES, default=GPU_SUITES + CPU_SUITES)
     add("--workloads", nargs="+", choices=names, default=names, metavar="NAME", help=f"of: {' '.join(names)}")
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     add("--data", type=Path, default=_DEBIAN_DATA, help="the folder of Fashion-MNIST, for the training suite")
-    add("--compile-kernels", action="store_true", help="add torch.compile to the kernels suite, which takes minutes")
-    add("--profile", action="store_true", help="print the time of each kernel of minidl's compiled steps")
+    add("--variants", nargs="+", choices=("empty", "warm", *CPU_CORES), help="only these caches, or these cores")
+    add("--profile", type=Path, metavar="FOLDER", help="write the kernels' times there, and print the largest")
+    add("--quick", action="store_true", help="only minidl's steps and warm starts, without the held-out workloads")
     add("--jobs", type=int, default=2 * _cores(), help="processes that may hold the card's memory at once")
     add("--seconds", type=float, default=1.0, help="length of a case's timed runs together")
     add("--timeout", type=float, default=300, help="seconds after which a case counts as hung")
@@ -48,21 +52,38 @@ def _commit() -> str:
 
 
 def _chosen(options: argparse.Namespace) -> list[Case]:
+    def wanted(case: Case) -> bool:
+        if case.name == "copy":
+            return "kernels" in options.suites and not options.quick
+        if (options.quick or options.profile) and case.name in HELD_OUT:
+            return False
+        if options.quick and not (case.contender == "minidl" and (case.suite == "steps" or case.variant == "warm")):
+            return False
+        if options.variants and case.suite in ("startup", *CPU_SUITES) and case.variant not in options.variants:
+            return False
+        return case.suite in options.suites and case.contender in options.contenders and case.name in options.workloads
+
     return [
-        replace(case, device="cpu" if case.suite == "cpu" else options.device, small=options.small)
-        for case in every_case(options.compile_kernels)
-        if case.suite in options.suites
-        and case.contender in options.contenders
-        and case.name in options.workloads
-        or (case.name == "copy" and "kernels" in options.suites)
+        replace(case, device="cpu" if case.suite in CPU_SUITES else options.device, small=options.small)
+        for case in filter(wanted, every_case())
     ]
+
+
+def _largest(profile: str) -> str:
+    """The kinds of kernel that take the most time, whatever their shapes."""
+    times: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
+    for us, line in re.findall(r"([\d.]+) us +\d+%  (.*)", profile):
+        title, _, names = line.partition("  (after")[0].partition(": ")
+        kind = f"{title.split()[0]} {names}" if title.split()[0] in ("map", "reduce", "batch") else title
+        times[kind] += float(us)
+        counts[kind] += 1
+    return "\n".join(f"{us:12.0f} us {counts[kind]:4} x {kind[:90]}" for kind, us in times.most_common(8))
 
 
 def _summary(entry: results.Entry) -> str:
     if "error" in entry:
         return f"FAILED: {entry['error']}"
-    if "difference" in entry:
-        return f"losses agree within {entry['difference']:.1e}"
     if "seconds" in entry:
         return f"{entry['seconds']:10.2f} s"
     if "accuracy" in entry:
@@ -79,6 +100,8 @@ def _summary(entry: results.Entry) -> str:
         text += f", {entry['us'] / entry['floor_us']:.2f}x floor" if "floor_us" in entry else ""
     elif "peak_bytes" in entry:
         text += f", {entry['peak_bytes'] / 2**20:.0f} MiB ({entry['lifetime_peak_bytes'] / 2**20:.0f} ever)"
+    if "losses" in entry:
+        text += f", loss {entry['losses'][0]:.4f} to {entry['losses'][-1]:.4f}"
     return f"{text}, first step {entry['first_step_seconds']:.1f} s"
 
 
@@ -91,14 +114,14 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error("No case is in those suites, workloads and contenders at once.")
     if min(options.jobs, options.seconds, options.timeout) <= 0:
         parser.error("--jobs, --seconds and --timeout must be positive.")
-    if (options.small or options.device == "cpu") and options.out == results.DEFAULT_PATH:
-        parser.error("--small and --device cpu would replace the published figures. Name another file with --out.")
+    if (options.small or options.quick or options.device == "cpu") and options.out == results.DEFAULT_PATH:
+        parser.error("--small, --quick and --device cpu would replace the published figures. Name another --out.")
     if not (options.small or options.data.exists()) and any(case.suite == "training" for case in cases):
         parser.error(
             f"The training suite needs Fashion-MNIST, but {options.data} does not exist. Name its folder with --data, "
             "install Debian's dataset-fashion-mnist, or choose other --suites."
         )
-    settings = {"seconds": options.seconds, "profile": options.profile, "timeout": options.timeout}
+    settings = {"seconds": options.seconds, "profile": bool(options.profile), "timeout": options.timeout}
     settings["data"] = str(options.data)
     run = datetime.now(UTC).isoformat(timespec="seconds")
     common = {"commit": options.commit or _commit(), "run": run, "cores": _cores()}
@@ -116,7 +139,9 @@ def main(arguments: list[str] | None = None) -> int:
         results.merge(options.out, entry)
         print(f"[{time.perf_counter() - started:3.0f} s] {case!s:36}{_summary(entry)}", flush=True)
         if profile:
-            print(profile, flush=True)
+            options.profile.mkdir(parents=True, exist_ok=True)
+            (options.profile / f"{case}.txt".replace(" ", "-")).write_text(profile, encoding="utf-8")
+            print(_largest(profile), flush=True)
     if failed:
         print(f"FAILED: {', '.join(map(str, failed))}", flush=True)
     return int(bool(failed))

@@ -1,47 +1,24 @@
-"""What is measured: the workloads, their sizes, and the cases that make up each suite."""
+"""What is measured: the cases that make up each suite."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-SUITES = ("check", "steps", "kernels", "sampled", "startup", "growth", "cpu", "training")
+from benchmarks.workloads import HELD_OUT, ON_THE_CPU, OTHERS, WORKLOADS, Workload, shrunk
+
+GPU_SUITES = ("steps", "eager", "startup", "kernels", "sampled", "growth", "training")
+CPU_SUITES = ("cpu", "inference", "building")
 CONTENDERS = {
     "minidl": "minidl",
     "minidl-eager": "minidl eager",
     "torch-eager": "PyTorch eager",
     "torch-graph": "PyTorch, graph",
     "torch-compile": "torch.compile, graph",
-    "jax": "JAX",
+    "torch-autotune": "max-autotune, graph",
+    "torch-onnx": "ONNX Runtime",
 }
-MARGIN, SCALE, MOMENTUM, SAMPLE_RATE = 0.5, 64.0, 0.9, 0.1
-
-
-@dataclass(frozen=True)
-class Workload:
-    """A network, one batch and an optimizer. `sample` is one input's shape; images are (channels, height, width)."""
-
-    network: str
-    batch: int
-    sample: tuple[int, ...]
-    optimizer: str
-    lr: float
-    classes: int = 10
-    width: int = 0
-    depth: int = 0
-    smoothing: float = 0.0
-
-
-WORKLOADS = {
-    "mlp": Workload("mlp", 256, (784,), "Adam", 1e-3, width=1024, depth=2),
-    "cnn": Workload("cnn", 256, (1, 28, 28), "Adam", 1e-3, width=32),
-    "resnet9": Workload("resnet9", 512, (3, 32, 32), "Nesterov", 1e-3, width=64),
-    "arcface": Workload("arcface", 512, (512,), "Nesterov", 1e-2, classes=500_000),
-    "mixer": Workload("mixer", 256, (3, 32, 32), "AdamW", 1e-3, classes=100, width=256, depth=4, smoothing=0.1),
-}
-SAMPLED = {
-    "sampled": replace(WORKLOADS["arcface"], network="sampled"),
-    "sampled-10m": replace(WORKLOADS["arcface"], network="sampled", classes=10_000_000),
-}
+SMALL = ("mlp", "cnn")
+EAGER = (*SMALL, "resnet9", "arcface", "mixer")
 # The workload that grows, the field, and its smaller value.
 GROWTH = {"batch": ("cnn", "batch", 256), "classes": ("arcface", "classes", 50_000), "layers": ("mlp", "depth", 10)}
 
@@ -84,6 +61,11 @@ class Case:
         return self.device != "cpu"
 
     @property
+    def compares_losses(self) -> bool:
+        """Whether all contenders start from the same weights and report their first losses."""
+        return self.suite in ("steps", "cpu")
+
+    @property
     def untimed(self) -> bool:
         """Whether it is a training run that may share the card, since only its accuracy or memory counts."""
         return self.variant in ("example", "long", "stream")
@@ -92,11 +74,12 @@ class Case:
     def workload(self) -> Workload:
         """The training step that this case runs."""
         if self.suite != "growth":
-            found = (WORKLOADS | SAMPLED)[self.name]
-            return _shrunk(found) if self.small else found
+            found = (WORKLOADS | HELD_OUT | OTHERS)[self.name]
+            found = replace(found, **{"cpu": ON_THE_CPU.get(self.name), "inference": {"batch": 1}}.get(self.suite, {}))
+            return shrunk(found) if self.small else found
         name, field, value = GROWTH[self.name]
         found = replace(WORKLOADS[name], **{field: value})
-        found = _shrunk(found) if self.small else found
+        found = shrunk(found) if self.small else found
         return replace(found, **{field: getattr(found, field) * (10 if self.variant == "10x" else 1)})
 
     @property
@@ -127,26 +110,27 @@ class Job(NamedTuple):
     profile: Callable[[], str] | None = None
 
 
-def _shrunk(workload: Workload) -> Workload:
-    classes, width, depth = min(workload.classes, 100), min(workload.width, 8), min(workload.depth, 2)
-    lr = workload.lr * (8 / workload.batch if workload.optimizer == "Nesterov" else 1)  # Or one step learns the batch.
-    return replace(workload, batch=8, lr=lr, classes=classes, width=width, depth=depth)
-
-
-def every_case(compile_kernels: bool) -> Iterator[Case]:
+def every_case() -> Iterator[Case]:
     """All cases, in the order in which they run."""
-    yield from (Case("check", name, "minidl") for name in WORKLOADS)
-    yield from (Case("steps", name, contender) for name in WORKLOADS for contender in CONTENDERS)
+    steps = WORKLOADS | HELD_OUT
+    yield from (Case("steps", name, contender) for contender in ("minidl", "torch-compile") for name in steps)
+    yield from (Case("steps", name, "torch-autotune") for name in SMALL)
+    # The compiler cannot see into an LSTM, so the eager kernels may be as fast.
+    yield from (Case("steps", name, "torch-graph") for name in steps if steps[name].network in ("lstm", "clicks"))
+    yield from (Case("eager", name, contender) for name in EAGER for contender in ("minidl-eager", "torch-eager"))
+    for contender, names in (("minidl", WORKLOADS), ("torch-compile", SMALL)):
+        yield from (Case("startup", name, contender, caches) for caches in ("empty", "warm") for name in names)
     yield from (Case("kernels", name, "minidl") for name in KERNELS)
-    for contender in ("torch-eager", "torch-compile") if compile_kernels else ("torch-eager",):
+    for contender in ("torch-eager", "torch-compile"):
         yield from (Case("kernels", name, contender) for name in KERNELS if name not in _NOT_IN_TORCH)
-    yield from (Case("sampled", name, "minidl") for name in SAMPLED)
-    yield from (Case("training", name, "minidl", "fit") for name in ("mlp", "cnn"))
+    yield from (Case("sampled", name, "minidl") for name in ("sampled", "sampled-10m"))
+    yield from (Case("training", name, "minidl", "fit") for name in SMALL)
     yield from (Case("training", "resnet9", one, "race") for one in ("minidl", "torch-compile"))
-    yield from (Case("training", name, "minidl", "example") for name in ("mlp", "cnn"))
+    yield from (Case("training", name, "minidl", "example") for name in SMALL)
     yield from (Case("training", "mlp", "minidl", kind) for kind in ("long", "stream"))
-    for contender in ("minidl", "torch-compile"):
-        yield from (Case("startup", name, contender, caches) for caches in ("empty", "warm") for name in ("mlp", "cnn"))
     yield from (Case("growth", name, "minidl", size) for name in GROWTH for size in ("1x", "10x"))
-    for contender in ("minidl", "torch-eager"):
-        yield from (Case("cpu", name, contender, cores) for cores in CPU_CORES for name in ("mlp", "cnn"))
+    for cores in CPU_CORES:
+        yield from (Case("cpu", name, one, cores) for name in ON_THE_CPU for one in ("minidl", "torch-eager"))
+        for name in ("resnet18", "mobilenet"):
+            yield from (Case("inference", name, one, cores) for one in ("minidl", "torch-eager", "torch-onnx"))
+        yield from (Case("building", "gpt2", one, cores) for one in ("minidl", "torch-eager"))

@@ -1,29 +1,23 @@
-"""The chart of step times."""
+"""The chart of speed-ups."""
 
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.cases import CONTENDERS, WORKLOADS
-from benchmarks.sheet import Sheet, cell
-
-# Eager PyTorch is left to the table: beside its bars the others would be slivers.
-_COLOURS = {"minidl": "#1b6ac9", "torch-compile": "#a9b0b8", "torch-graph": "#a9b0b8", "jax": "#a9b0b8"}
+from benchmarks.workloads import HELD_OUT
 
 
-def draw(sheet: Sheet, title: str, path: Path) -> None:
-    """One panel for each workload, with a bar for each contender. Each panel has its own linear scale from zero."""
-    figure = Figure(figsize=(11, 2.4), layout="constrained")
-    figure.suptitle(title, fontsize=11, parse_math=False)
-    panels = figure.subplots(1, len(WORKLOADS), sharey=True)
-    for panel, name in zip(panels, WORKLOADS):
-        times = [sheet.get("us", "steps", name, contender) for contender in _COLOURS]
-        lengths = [us or 0 for us in times]
-        bars = panel.barh([CONTENDERS[one] for one in _COLOURS], lengths, color=list(_COLOURS.values()))
-        panel.bar_label(bars, [cell(us) for us in times], padding=3, fontsize=9)
-        panel.set(xticks=[], xlim=(0, 1.5 * max(lengths) or 1))
-        panel.set_title(name, loc="left", fontsize=10, fontweight="bold")
-        panel.tick_params(length=0)
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-    panels[0].invert_yaxis()
+def draw(speed_ups: dict[str, float], title: str, path: Path) -> None:
+    """A bar for each workload, on one linear axis from zero. A loss is red, and a held-out workload is paler."""
+    figure = Figure(figsize=(8, 1.2 + 0.27 * len(speed_ups)), layout="constrained")
+    axes, names = figure.subplots(), sorted(speed_ups, key=speed_ups.__getitem__)
+    labels = [f"{name} (held out)" if name in HELD_OUT else name for name in names]
+    colours = [("#c9401b" if speed_ups[name] < 1 else "#1b6ac9", 0.6 if name in HELD_OUT else 1) for name in names]
+    bars = axes.barh(labels, [speed_ups[name] for name in names], color=colours or None)
+    axes.bar_label(bars, fmt="{:.2f}×", padding=3, fontsize=9)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xlabel="The fastest PyTorch mode's time over minidl's", xlim=(0, 1.1 * max([1, *speed_ups.values()])))
+    axes.set_title(title, fontsize=10, parse_math=False)
+    axes.tick_params(axis="y", length=0)
+    axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=150)

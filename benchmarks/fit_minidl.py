@@ -23,7 +23,7 @@ from benchmarks import networks, with_minidl
 from benchmarks.cases import Case
 from benchmarks.recipe import EpochClock, recipe_for, splits_for
 from benchmarks.timing import Card, measure
-from minidl import costs, data, modules as nn, optim
+from minidl import costs, data, optim
 
 _EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -44,7 +44,7 @@ def run(case: Case, settings: dict[str, Any], card: Card, await_turn: Callable[[
 def _fitter(case: Case) -> Callable[..., Any]:
     """A function that trains a new model of the workload, and calls the hooks that are its keyword arguments."""
     workload = case.workload
-    model, scale = networks.build(nn, workload), data.Augment(scale=1 / 255)
+    model, scale = networks.build(with_minidl.LIBRARY, workload), data.Augment(scale=1 / 255)
     optimizer = optim.Adam(model.parameters(), lr=workload.lr)
     trainer = md.Trainer(model, costs.CrossEntropy(), optimizer, "bfloat16" if case.mixed else "float32")
 
@@ -56,7 +56,7 @@ def _fitter(case: Case) -> Callable[..., Any]:
 
 
 def _fit_rate(case: Case, splits: data.Splits, seconds: float, await_turn: Callable[[], None]) -> dict[str, Any]:
-    bare, fit, epochs, times = with_minidl.training(case)[0], _fitter(case), 2 if case.small else 20, []
+    bare, fit, epochs, times = with_minidl.training(case), _fitter(case), 2 if case.small else 20, []
 
     def note_time(*_: Any) -> None:
         md.synchronize()

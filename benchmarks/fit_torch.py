@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from benchmarks import networks, with_torch
-from benchmarks.cases import MOMENTUM, Case, Job
+from benchmarks.cases import Case, Job
 from benchmarks.recipe import EpochClock, Recipe, recipe_for, splits_for
 from benchmarks.timing import Card
+from benchmarks.workloads import MOMENTUM
 
 
 def rates(recipe: Recipe, steps: int) -> list[float]:
@@ -45,7 +46,7 @@ def augmented(recipe: Recipe, images: Tensor, rows: Tensor, mean: float, std: fl
 
 def network(case: Case, recipe: Recipe) -> nn.Module:
     """The benchmark's ResNet-9, for the recipe's images."""
-    return networks.build(nn, replace(case.workload, sample=(1, 28, 28), width=recipe.width))
+    return networks.build(with_torch.LIBRARY, replace(case.workload, sample=(1, 28, 28), width=recipe.width))
 
 
 def run(case: Case, settings: dict[str, Any], card: Card, await_turn: Callable[[], None]) -> dict[str, Any]:

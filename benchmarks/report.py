@@ -7,9 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks import chart, results, tables
-from benchmarks.cases import CONTENDERS, WORKLOADS
-from benchmarks.sheet import Sheet, cell, plain, table
-from benchmarks.targets import MISSING, START
+from benchmarks.sheet import Sheet, plain, table
 
 _CHART = "performance.png"
 
@@ -25,12 +23,6 @@ def filled(text: str, places: dict[str, str], path: Path) -> str:
     return text
 
 
-def _origin(sheet: Sheet) -> str:
-    commits = list(dict.fromkeys(plain(entry["commit"]) for entry in sheet.entries))
-    text = f"{sheet.card}, commit{'s' * (len(commits) > 1)} {', '.join(commits)}"
-    return f"{text}, AT TINY SIZES THAT ONLY TEST THE BENCHMARK" if any(one["small"] for one in sheet.entries) else text
-
-
 def _setup(sheet: Sheet) -> str:
     runs: dict[tuple[str, str, int], list[results.Entry]] = {}
     for entry in sheet.entries:
@@ -38,11 +30,14 @@ def _setup(sheet: Sheet) -> str:
     rows = []
     for (run, commit, cores), entries in sorted(runs.items()):
         suites = Counter(entry["suite"] for entry in entries)
-        rows.append([run, plain(commit), str(cores), ", ".join(f"{name} {count}" for name, count in suites.items())])
+        machines = ", ".join(dict.fromkeys(plain(entry["card"]) for entry in entries if "card" in entry))
+        rows.append(
+            [run, plain(commit), machines, str(cores), ", ".join(f"{name} {count}" for name, count in suites.items())]
+        )
     versions = sorted({pair for entry in sheet.entries for pair in entry.get("versions", {}).items()})
     parts = [
-        f"Measured on {_origin(sheet)}. Versions: {plain(', '.join(map(' '.join, versions)))}.",
-        table(["Run", "Commit", "CPU cores", "Cases"], rows),
+        f"Versions: {plain(', '.join(map(' '.join, versions)))}.",
+        table(["Run", "Commit", "Measured on", "CPU cores", "Cases"], rows),
     ]
     failed = [entry for entry in sheet.entries if "error" in entry]
     if failed:
@@ -51,65 +46,39 @@ def _setup(sheet: Sheet) -> str:
     return "\n\n".join(parts)
 
 
-def _tally(sheet: Sheet) -> str:
-    counts = Counter(verdict for _, verdict in sheet.verdicts)
-    parts = [f"{counts[verdict]} {verdict}" for verdict in ("met", "missed", MISSING) if counts[verdict]]
-    return f"Of {len(sheet.verdicts)} targets: {', '.join(parts)}."
-
-
-def _summary(sheet: Sheet) -> str:
-    lists = {
-        "Missed": [what for what, verdict in sheet.verdicts if verdict == "missed"],
-        "Not measured, or only in part": [what for what, verdict in sheet.verdicts if verdict == MISSING],
-        "minidl takes more time or memory than a peer in": sheet.losses,
-    }
-    lines = [f"- **{title}:** {'; '.join(items)}." for title, items in lists.items() if items]
-    return "\n".join([f"Measured on {_origin(sheet)}. {_tally(sheet)}", "", *lines]).strip()
-
-
-def _headline(sheet: Sheet, tally: str) -> str:
-    rows = []
-    for name in WORKLOADS:
-        peer, theirs = sheet.fastest_peer(name)
-        fastest = f"{cell(theirs)} ({CONTENDERS[peer]})" if peer else MISSING
-        label = f"{name} (not tuned on)" if name == "mixer" else name
-        rows.append([label, cell(sheet.get("us", "steps", name)), fastest, *tables.speed_up(sheet, name)])
-    parts = [
-        f"Whole training steps in bfloat16, on {_origin(sheet)}:",
-        table(["µs per step", "minidl", "Fastest peer", "Speed-up", "Target", "Verdict"], rows),
-    ]
-    starts = [
-        sheet.get("seconds", "startup", "cnn", one, caches) for one in ("minidl", "torch-compile") for caches in START
-    ]
-    start = ""
-    if None not in starts:
-        start = (
-            "From process start, the cnn's first step ends after {:.1f} s with empty caches and {:.1f} s with warm "
-            "ones;\n`torch.compile` takes {:.1f} s and {:.1f} s.\n"
-        ).format(*starts)
-    parts.append(f"{start}{tally} [Performance](docs/performance.md) has the method and every row.")
-    return "\n\n".join(parts)
+def _headline(sheet: Sheet) -> str:
+    means = tables.means(sheet)
+    lines = [f"Whole training steps in bfloat16 beside PyTorch's fastest mode, on {sheet.origin()}.", means]
+    for name in ("cnn", "resnet50"):
+        ours, theirs = (
+            [sheet.get("seconds", "startup", name, contender, caches) for caches in ("empty", "warm")]
+            for contender in ("minidl", "torch-compile")
+        )
+        if None not in ours:
+            line = "The {}'s first step ends {:.1f} s after the process starts, and {:.1f} s with warm caches"
+            peer = "" if None in theirs else " (`torch.compile`: {:.1f} s and {:.1f} s)".format(*theirs)
+            lines.append(f"{line.format(name, *ours)}{peer}.")
+    return "\n".join([*lines, "[Performance](docs/performance.md) has the method and every row."])
 
 
 def write(entries: list[results.Entry], root: Path) -> str:
-    """Rewrite the pages under `root`, and return the summary. If a mark is missing, nothing is written."""
-    sheet = Sheet(entries)
-    places = {make.__name__: make(sheet) for make in tables.TABLES}
-    places |= {"summary": _summary(sheet), "setup": _setup(sheet), "chart": f"![Time of a training step]({_CHART})"}
-    pages = {
-        root / "docs" / "performance.md": places,
-        root / "README.md": {"headline": _headline(sheet, _tally(sheet))},
-    }
+    """Rewrite the pages under `root`, and return the headline. If a mark is missing, nothing is written."""
+    sheet, places = Sheet(entries), {}
+    for make in tables.TABLES:
+        text, origin = make(sheet), sheet.origin()
+        places[make.__name__] = f"{text}\n\nMeasured on {origin}." if origin else text
+    speed_ups, title = tables.speed_ups(sheet), f"Training steps on {sheet.origin()}".replace("\\", "")
+    places |= {"setup": _setup(sheet), "chart": f"![The speed-up of each workload]({_CHART})"}
+    pages = {root / "docs" / "performance.md": places, root / "README.md": {"headline": (headline := _headline(sheet))}}
     texts = {path: filled(path.read_text(encoding="utf-8"), own, path) for path, own in pages.items()}
-    title = f"Microseconds per training step; shorter is better. {_origin(sheet)}".replace("\\", "")
-    chart.draw(sheet, title, root / "docs" / _CHART)
+    chart.draw(speed_ups, title, root / "docs" / _CHART)
     for path, text in texts.items():
         path.write_text(text, encoding="utf-8")
-    return places["summary"]
+    return headline
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Write the report and print its summary."""
+    """Write the report and print its headline."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("results", nargs="?", type=Path, default=results.DEFAULT_PATH, help="the JSON file")
     parser.add_argument("--root", type=Path, default=Path(__file__).parent.parent, help="the folder of README.md")

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from benchmarks.cases import CPU_SUITES
+
 DEFAULT_PATH = Path(__file__).with_name("results.json")
 Entry = dict[str, Any]
 
@@ -19,8 +21,17 @@ def read(path: Path) -> list[Entry]:
 
 
 def merge(path: Path, entry: Entry) -> None:
-    """Put `entry` in place of its case's earlier one. An interruption leaves the file whole."""
-    entries = {key(found): found for found in (*read(path), entry)}
+    """Put `entry` in place of its case's earlier one, and drop peers of it that another machine measured.
+
+    An interruption leaves the file whole.
+    """
+
+    def outdated(found: Entry) -> bool:
+        fields = ("suite", "name", "variant") if entry["suite"] in CPU_SUITES else ("suite", "name")
+        same_row = all(found[field] == entry[field] for field in fields)
+        return same_row and "card" in entry and found.get("card", entry["card"]) != entry["card"]
+
+    entries = {key(found): found for found in (*read(path), entry) if not outdated(found)}
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(path.name + ".new")
     temporary.write_text("[\n" + ",\n".join(map(json.dumps, entries.values())) + "\n]\n", encoding="utf-8")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,10 +15,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cases import Case
+from benchmarks.cases import CPU_SUITES, Case
+from benchmarks.workloads import WORKLOADS
 
 _CACHES = ("MINIDL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
-_OUT_OF_MEMORY = re.compile("out.of.memory|RESOURCE_EXHAUSTED|ALLOC(ATION)?_FAILED", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile("out.of.memory|ALLOC(ATION)?_FAILED", re.IGNORECASE)
+_STARTERS = 3
 Wave = list[list[Case]]  # For each process, its cases.
 
 
@@ -35,15 +38,15 @@ def waves(cases: list[Case], jobs: int) -> Iterator[Wave]:
 
 def _wave_of(case: Case) -> Any:
     """Slow starters wait together. On a card of 80 GB, each wave fits."""
-    if case.suite == "startup":
-        return case.suite, case.contender, case.variant
-    if case.suite == "kernels" and case.contender != "torch-eager":
-        return case.suite, case.contender
+    if case.suite == "startup":  # A few at a time, so that each has cores to compile on.
+        return case.suite, case.contender, case.variant, list(WORKLOADS).index(case.name) // _STARTERS
     if case.untimed:
         return "untimed"
-    if case.suite == "check" or case.contender in ("torch-compile", "jax"):
-        return "slow"
-    return "quick" if case.suite in ("steps", "cpu", "kernels") else case.suite
+    if case.suite in CPU_SUITES:
+        return case.suite, case.variant
+    if case.suite == "steps":
+        return case.suite, case.contender == "minidl"
+    return (case.suite, case.contender) if case.suite == "kernels" else case.suite
 
 
 def run_all(cases: list[Case], jobs: int, settings: dict[str, Any]) -> Iterator[tuple[Case, dict[str, Any]]]:
@@ -108,15 +111,16 @@ def _reply(worker: subprocess.Popen[str]) -> dict[str, Any]:
 
 def _environment(case: Case, scratch: Path) -> dict[str, str]:
     search = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    added = {"PYTHONPATH": os.pathsep.join(search), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    added = {"PYTHONPATH": os.pathsep.join(search)}
     added["PYTHONDONTWRITEBYTECODE"] = ""  # Some container images set it, and then every import compiles its source.
-    if case.suite in ("startup", "growth") or case.untimed:
-        # A warm start finds the folders that the start with empty caches filled. What untimed runs choose on a
-        # crowded card must not reach the user's cache.
-        folder = scratch / f"{case.contender}-{case.name}-{'startup' if case.suite == 'startup' else case.variant}"
-        for name in _CACHES:
-            (folder / name).mkdir(parents=True, exist_ok=True)
-            added[name] = str(folder / name)
-    else:
+    # Each has caches of its own, since what a crowded card chooses must not reach the user's. A warm start finds what
+    # the same workload's steps or its start with empty caches left.
+    folder = scratch / f"{case.contender}-{case.name}-{'' if case.suite == 'startup' else case.variant}"
+    if case.variant == "empty":
+        shutil.rmtree(folder, ignore_errors=True)
+    for name in _CACHES:
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        added[name] = str(folder / name)
+    if case.suite != "startup":
         added["TORCHINDUCTOR_COMPILE_THREADS"] = "4"  # Several processes compile at once.
     return os.environ | added

@@ -7,9 +7,9 @@ import threading
 import time
 from typing import Any
 
-from benchmarks.cases import Job
+from benchmarks.cases import Case, Job
 
-RUNS = 5
+RUNS, COMPARED_STEPS = 5, 4
 
 
 class Card:
@@ -33,9 +33,15 @@ class Card:
         self._threads.release()
 
 
-def first_step(job: Job) -> float:
-    """The seconds that one step takes, with whatever it compiles."""
-    return _seconds_per_step(job, 1)
+def first_steps(job: Job, case: Case) -> dict[str, Any]:
+    """The seconds that one step takes, with whatever it compiles; and the first losses, if the case compares them."""
+    job.wait()
+    started, result = time.perf_counter(), job.run()
+    job.wait()
+    figures: dict[str, Any] = {"first_step_seconds": time.perf_counter() - started}
+    if case.compares_losses and job.loss:
+        figures["losses"] = [job.loss(result), *(job.loss(job.run()) for _ in range(COMPARED_STEPS - 1))]
+    return figures
 
 
 def measure(job: Job, seconds: float) -> dict[str, Any]:

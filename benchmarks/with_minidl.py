@@ -9,10 +9,13 @@ import numpy as np
 
 import minidl as md
 from benchmarks import networks
-from benchmarks.cases import CLASS_COSTS, MARGIN, MOMENTUM, OPTIMIZERS, SAMPLE_RATE, SCALE, Case, Job, Workload
-from benchmarks.timing import Card, first_step
-from minidl import costs, modules as nn, optim
+from benchmarks.cases import CLASS_COSTS, OPTIMIZERS, Case, Job
+from benchmarks.timing import Card, first_steps
+from benchmarks.workloads import MARGIN, MOMENTUM, SAMPLE_RATE, SCALE, Workload, batch_of, first_weights
+from minidl import costs, functional, modules as nn, optim
 from minidl.backend import devices
+
+LIBRARY = networks.Library(md, nn, functional, partial(nn.Clip, 0, 6), tuple)
 
 
 def start(case: Case) -> None:
@@ -41,12 +44,12 @@ def release() -> None:
     md.empty_cache()
 
 
-def prepare(case: Case, card: Card) -> tuple[Job, float]:
-    """A job that has run once, and the seconds that this took."""
+def prepare(case: Case, card: Card) -> tuple[Job, dict[str, Any]]:
+    """A job that has taken its first steps, and their figures."""
     # Growth reports the first step's time, so there no other process compiles meanwhile.
     with card if case.suite in ("growth", "startup") else tuning_alone(case, card):
-        job = _kernel(case) if case.suite == "kernels" else training(case)[0]
-        return job, first_step(job)
+        job = {"kernels": _kernel, "inference": _inference, "building": _building}.get(case.suite, training)(case)
+        return job, first_steps(job, case)
 
 
 def tuning_alone(case: Case, card: Card) -> contextlib.AbstractContextManager[Any]:
@@ -66,13 +69,16 @@ def tuning_alone(case: Case, card: Card) -> contextlib.AbstractContextManager[An
     return mock.patch.object(tuning, "time_jobs", alone)
 
 
-def training(case: Case, dropout: bool = True) -> tuple[Job, nn.Module, md.Tensor, md.Tensor]:
-    """A training step, the module that holds its weights, and its batch."""
+def training(case: Case, dropout: bool = True) -> Job:
+    """A training step."""
     workload = case.workload
     x, y = _batch(workload)
     module, forward = _objective(workload, dropout)
-    if workload.optimizer == "Nesterov":
-        optimizer = optim.SGD(module.parameters(), lr=workload.lr, momentum=MOMENTUM, nesterov=True)
+    if case.compares_losses:
+        module.load_state_dict(first_weights(module.state_dict()), strict=False)
+    if workload.optimizer in ("Momentum", "Nesterov"):
+        nesterov = workload.optimizer == "Nesterov"
+        optimizer = optim.SGD(module.parameters(), lr=workload.lr, momentum=MOMENTUM, nesterov=nesterov)
     else:
         optimizer = getattr(optim, workload.optimizer)(module.parameters(), lr=workload.lr)
     precision = partial(md.autocast, "bfloat16") if case.mixed else contextlib.nullcontext
@@ -87,16 +93,27 @@ def training(case: Case, dropout: bool = True) -> tuple[Job, nn.Module, md.Tenso
         optimizer.step()
         return loss
 
-    return _job(case, step, x, y)._replace(loss=md.Tensor.item), module, x, y
+    return _job(case, step, x, y)._replace(loss=md.Tensor.item)
+
+
+def _inference(case: Case) -> Job:
+    model = networks.build(LIBRARY, case.workload).eval()
+
+    def predict(x: md.Tensor) -> md.Tensor:
+        with md.no_grad():
+            return model(x)
+
+    return _job(case, predict, _batch(case.workload)[0])
+
+
+def _building(case: Case) -> Job:
+    return Job(partial(networks.build, LIBRARY, case.workload), md.synchronize)
 
 
 def _batch(workload: Workload) -> tuple[md.Tensor, md.Tensor]:
-    labels = md.randint(0, workload.classes, (workload.batch,))
-    if len(workload.sample) == 3:
-        channels, height, width = workload.sample
-        return md.randn((workload.batch, height, width, channels)).permute(0, 3, 1, 2), labels
-    embeddings = workload.network in ("arcface", "sampled")
-    return md.randn((workload.batch, *workload.sample), requires_grad=embeddings), labels
+    inputs, targets = batch_of(workload)
+    x = md.tensor(inputs, requires_grad=workload.network in ("arcface", "sampled"))
+    return x.permute(0, 3, 1, 2) if x.ndim == 4 else x, md.tensor(targets)
 
 
 def _objective(workload: Workload, dropout: bool) -> tuple[nn.Module, Callable[..., md.Tensor]]:
@@ -107,7 +124,8 @@ def _objective(workload: Workload, dropout: bool) -> tuple[nn.Module, Callable[.
     if workload.network == "arcface":
         model, cost = nn.CosineLinear(*workload.sample, workload.classes), margin
     else:
-        model, cost = networks.build(nn, workload, dropout), costs.CrossEntropy(label_smoothing=workload.smoothing)
+        model = networks.build(LIBRARY, workload, dropout)
+        cost = costs.BCE() if workload.classes == 1 else costs.CrossEntropy(label_smoothing=workload.smoothing)
     return model, lambda x, y: cost(model(x), y)
 
 

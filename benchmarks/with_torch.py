@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import inspect
+import io
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,9 +15,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from benchmarks import networks
-from benchmarks.cases import CLASS_COSTS, MARGIN, MOMENTUM, OPTIMIZERS, SCALE, Case, Job
-from benchmarks.timing import Card, first_step
+from benchmarks.cases import CLASS_COSTS, OPTIMIZERS, Case, Job
+from benchmarks.timing import Card, first_steps
+from benchmarks.workloads import MARGIN, MOMENTUM, SCALE, batch_of, first_weights
 
+LIBRARY = networks.Library(torch, nn, F, nn.ReLU6, torch.unbind)
+_MODES = {"torch-compile": "default", "torch-autotune": "max-autotune-no-cudagraphs"}  # The graph is ours to capture.
 _NEARLY_ONE = 1 - 1e-6  # The slope of acos is infinite at 1.
 
 
@@ -58,28 +64,27 @@ def release() -> None:
     torch.cuda.empty_cache()
 
 
-def prepare(case: Case, card: Card) -> tuple[Job, float]:
-    """A job that has run once, and the seconds that this took."""
-    compiled = case.contender == "torch-compile"
+def prepare(case: Case, card: Card) -> tuple[Job, dict[str, Any]]:
+    """A job that has taken its first steps, and their figures."""
     if case.suite == "kernels":
         torch.optim.SGD([torch.zeros(1)])  # The first one imports for seconds, so it is made before any turn.
-    job = _kernel(case, compiled) if case.suite == "kernels" else training(case, compiled)[0]
-    if case.suite == "startup":
-        return job, first_step(job)
+    job = {"kernels": _kernel, "inference": _inference, "building": _building}.get(case.suite, training)(case)
+    if case.suite == "startup" or case.device == "cpu":
+        return job, first_steps(job, case)
     return warmed(case, job, card)
 
 
-def warmed(case: Case, job: Job, card: Card) -> tuple[Job, float]:
-    """The job after its first steps, as a CUDA graph if the case asks for one, and the first step's seconds."""
-    if case.suite in ("steps", "training"):
-        training(replace(case, small=True), False)[0].run()  # Loading the libraries takes seconds and needs no turn.
+def warmed(case: Case, job: Job, card: Card) -> tuple[Job, dict[str, Any]]:
+    """The job after its first steps, as a CUDA graph if the case asks for one, and those steps' figures."""
+    if case.suite != "kernels":  # Loading the libraries takes seconds and needs no turn.
+        training(replace(case, name="cnn", contender="torch-eager", small=True)).run()
     job.wait()
-    with tuning_alone(card) if case.contender == "torch-compile" else card:
-        seconds = first_step(job)
+    with tuning_alone(card) if case.contender in _MODES else card:
+        figures = first_steps(job, case)
     if _graphed(case):
         with card:
             job = _captured(job)
-    return job, seconds
+    return job, figures
 
 
 @contextlib.contextmanager
@@ -87,15 +92,20 @@ def tuning_alone(card: Card) -> Iterator[None]:
     """Compile beside other processes, but hold the card while compiled code runs: Triton and cuDNN tune then."""
     from torch._functorch import config
     from torch._inductor.output_code import CompiledFxGraph
+    from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
-    call = CompiledFxGraph.__call__
+    def alone(owner: type, name: str) -> Any:
+        function = getattr(owner, name)
 
-    def alone(graph: Any, inputs: Any) -> Any:
-        with card:
-            return call(graph, inputs)
+        def holding(*arguments: Any, **settings: Any) -> Any:
+            with card:
+                return function(*arguments, **settings)
+
+        return mock.patch.object(owner, name, staticmethod(holding) if inspect.ismethod(function) else holding)
 
     # The backward pass is compiled at once too, rather than after a wait for the card.
-    with mock.patch.object(CompiledFxGraph, "__call__", alone), config.patch(force_non_lazy_backward_lowering=True):
+    eagerly = config.patch(force_non_lazy_backward_lowering=True)
+    with alone(CompiledFxGraph, "__call__"), alone(AlgorithmSelectorCache, "benchmark_choices"), eagerly:
         yield
 
 
@@ -112,27 +122,25 @@ def _captured(job: Job) -> Job:
     return Job(graph.replay, job.wait, lambda _: job.loss(loss))
 
 
-def training(case: Case, compiled: bool, dropout: bool = True) -> tuple[Job, nn.Module, Tensor, Tensor]:
-    """A training step, the module that holds its weights, and its batch."""
-    workload = case.workload
-    with torch.device(case.device):
-        x, y = torch.randn(workload.batch, *workload.sample), torch.randint(workload.classes, (workload.batch,))
-        if workload.network == "arcface":
-            model = nn.Linear(*workload.sample, workload.classes, bias=False)
-            nn.init.normal_(model.weight, std=0.01)
-            x.requires_grad_()
-        else:
-            model = networks.build(nn, workload, dropout)
-    if x.ndim == 4:
-        model, x = model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
+def training(case: Case, dropout: bool = True) -> Job:
+    """A training step."""
+    workload, (model, x, y) = case.workload, _model_and_batch(case, dropout)
+    if case.compares_losses:
+        weights = first_weights(model.state_dict())
+        model.load_state_dict({name: torch.from_numpy(values) for name, values in weights.items()}, strict=False)
     optimizer = _optimizer(case, workload.optimizer, list(model.parameters()), lr=workload.lr)
 
     def forward(x: Tensor, y: Tensor) -> Tensor:
         if workload.network == "arcface":
             return _margin_cross_entropy(F.linear(F.normalize(x), F.normalize(model.weight)), y)
+        if workload.classes == 1:
+            return F.binary_cross_entropy_with_logits(model(x), y)
         return F.cross_entropy(model(x), y, label_smoothing=workload.smoothing)
 
-    objective = torch.compile(forward, fullgraph=True) if compiled else forward
+    objective = forward
+    if case.contender in _MODES:  # Shapes are fixed, though blocks share their code. An LSTM breaks the graph.
+        whole = workload.network != "lstm"
+        objective = torch.compile(forward, fullgraph=whole, dynamic=False, mode=_MODES[case.contender])
 
     def step() -> Tensor:
         optimizer.zero_grad()
@@ -143,7 +151,36 @@ def training(case: Case, compiled: bool, dropout: bool = True) -> tuple[Job, nn.
         optimizer.step()
         return loss.detach()
 
-    return Job(step, waiter(case), Tensor.item), model, x, y
+    return Job(step, waiter(case), Tensor.item)
+
+
+def _model_and_batch(case: Case, dropout: bool = True) -> tuple[nn.Module, Tensor, Tensor]:
+    workload = case.workload
+    with torch.device(case.device):
+        x, y = map(torch.tensor, batch_of(workload))
+        if workload.network == "arcface":
+            return nn.Linear(*workload.sample, workload.classes, bias=False), x.requires_grad_(), y
+        model = networks.build(LIBRARY, workload, dropout)
+    if x.ndim == 4:
+        return model.to(memory_format=torch.channels_last), x.permute(0, 3, 1, 2), y
+    return model, x, y
+
+
+def _inference(case: Case) -> Job:
+    model, x, _ = _model_and_batch(case)
+    if case.contender == "torch-eager":
+        return Job(functools.partial(torch.inference_mode()(model.eval()), x), waiter(case))
+    import onnxruntime
+
+    torch.onnx.export(model.eval(), (x,), exported := io.BytesIO(), input_names=["x"], dynamo=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = len(os.sched_getaffinity(0))  # Left alone, it counts the machine's cores.
+    session = onnxruntime.InferenceSession(exported.getvalue(), options)
+    return Job(functools.partial(session.run, None, {"x": x.contiguous().numpy()}), waiter(case))
+
+
+def _building(case: Case) -> Job:
+    return Job(functools.partial(networks.build, LIBRARY, case.workload), waiter(case))
 
 
 def waiter(case: Case) -> Callable[[], None]:
@@ -152,8 +189,8 @@ def waiter(case: Case) -> Callable[[], None]:
 
 
 def _optimizer(case: Case, name: str, weights: list[Any], **settings: Any) -> torch.optim.Optimizer:
-    if name == "Nesterov":
-        name, settings = "SGD", settings | {"momentum": MOMENTUM, "nesterov": True}
+    if name in ("Momentum", "Nesterov"):
+        name, settings = "SGD", settings | {"momentum": MOMENTUM, "nesterov": name == "Nesterov"}
     if name in ("Adam", "AdamW"):
         settings["capturable"] = _graphed(case) or (case.suite, case.device) == ("kernels", "cuda")
     if case.suite == "kernels" and case.contender == "torch-compile":
@@ -193,9 +230,9 @@ _COSTS = {
 }
 
 
-def _kernel(case: Case, compiled: bool) -> Job:
+def _kernel(case: Case) -> Job:
     name, shape, wait = case.name, case.shape, waiter(case)
-    wrap = torch.compile if compiled else lambda function: function
+    wrap = torch.compile if case.contender in _MODES else lambda function: function
     randn = functools.partial(torch.randn, device=case.device)
     if name == "elementwise":
         return Job(functools.partial(wrap(lambda x, y: torch.add(y, x, alpha=2)), randn(shape), randn(shape)), wait)

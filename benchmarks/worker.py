@@ -10,10 +10,12 @@ import importlib
 import json
 import os
 import platform
+import re
 import sys
 import time
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from benchmarks.cases import CPU_CORES, Case
@@ -23,17 +25,11 @@ from benchmarks.timing import Card, measure
 def run(case: Case, settings: dict[str, Any], await_turn: Callable[[], None]) -> dict[str, Any]:
     """One case's figures."""
     card = Card(settings["lock"])
-    if case.suite == "cpu":  # Before the libraries are imported, since they count the cores then.
+    if case.variant in CPU_CORES:  # Before the libraries are imported, since they count the cores then.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: CPU_CORES[case.variant]])
     library = case.contender.partition("-")[0]
     framework = importlib.import_module(f"benchmarks.with_{library}")
     framework.start(case)
-    if case.suite == "check":
-        from benchmarks.check import compare
-
-        result = compare(case, card)
-        await_turn()
-        return result | framework.describe(case)
     if case.suite == "training":
         training = importlib.import_module(f"benchmarks.fit_{library}")
         return training.run(case, settings, card, await_turn) | framework.describe(case)
@@ -43,13 +39,12 @@ def run(case: Case, settings: dict[str, Any], await_turn: Callable[[], None]) ->
         gc.collect()
         framework.release()
         framework.peak_bytes(restart=True)
-    job, first_seconds = framework.prepare(case, card)
+    job, result = framework.prepare(case, card)
     if case.suite == "startup":
         seconds = time.time() - settings["started"]
         await_turn()
         return {"seconds": seconds} | framework.describe(case)
 
-    result = {"first_step_seconds": first_seconds}
     if on_gpu:
         gc.collect()
         result["lifetime_peak_bytes"] = framework.peak_bytes(restart=True)
@@ -64,6 +59,11 @@ def run(case: Case, settings: dict[str, Any], await_turn: Callable[[], None]) ->
     if settings["profile"] and job.profile is not None:
         result["profile"] = job.profile()
     return result | framework.describe(case)
+
+
+def _processor() -> str:
+    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return named[1] if named else platform.machine()
 
 
 def main() -> None:
@@ -92,6 +92,7 @@ def main() -> None:
             reply({"error": f"{type(error).__name__}: {error}"[:500]})
             sys.exit(1)
         result["versions"]["python"] = platform.python_version()
+        result.setdefault("card", _processor())
         reply(result)
     sys.stdin.read()  # Shutting CUDA down now would disturb the process that is timed next.
 

@@ -12,10 +12,21 @@ import pytest
 import torch
 
 import minidl as md
-from benchmarks import __main__ as command, check, fit_minidl, fit_torch, report, results, runner, with_torch, worker
-from benchmarks.cases import KERNELS, MOMENTUM, WORKLOADS, Case, Job, every_case
+from benchmarks import (
+    __main__ as command,
+    fit_minidl,
+    fit_torch,
+    report,
+    results,
+    runner,
+    with_minidl,
+    with_torch,
+    worker,
+)
+from benchmarks.cases import KERNELS, Case, Job, every_case
 from benchmarks.recipe import Recipe, splits_for
-from benchmarks.timing import measure
+from benchmarks.timing import first_steps, measure
+from benchmarks.workloads import MOMENTUM, WORKLOADS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The benchmark runs on Linux.")
 ROOT = Path(__file__).parent.parent
@@ -51,10 +62,12 @@ def entry(*fields, card="Test card", **figures):
     return asdict(Case(*fields)) | {"commit": "abc123", "run": "today", "cores": 2, "card": card} | figures
 
 
-def step_entries(name, ours, fastest):
-    times = {"minidl": ours, "torch-eager": 9000, "torch-graph": 8000, "torch-compile": 7000, "jax": fastest}
-    agreed = entry("check", name, "minidl", losses=[2, 1], torch_losses=[2, 1], difference=0.0)
-    return [agreed, *(entry("steps", name, contender, us=us) for contender, us in times.items())]
+def step_entries(name, ours, fastest, losses=(2, 1)):
+    return [
+        entry("steps", name, "minidl", us=ours, losses=list(losses)),
+        entry("steps", name, "torch-compile", us=7000, losses=[2, 1]),
+        entry("steps", name, "torch-autotune", us=fastest),
+    ]
 
 
 def written(entries, pages):
@@ -64,15 +77,21 @@ def written(entries, pages):
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_each_workload_is_the_same_in_minidl_and_pytorch(name):
-    figures = check.compare(Case("check", name, "minidl", device="cpu", small=True), None)
-    np.testing.assert_allclose(figures["losses"], figures["torch_losses"], rtol=1e-4)
-    assert figures["losses"][-1] < figures["losses"][0]
+    md.set_device("cpu")
+    cases = [Case("steps", name, one, device="cpu", small=True) for one in ("minidl", "torch-eager")]
+    ours, theirs = (
+        first_steps(library.training(case, dropout=False), case)["losses"]
+        for library, case in zip((with_minidl, with_torch), cases)
+    )
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4)
+    assert ours[-1] < ours[0]
 
 
-@pytest.mark.parametrize("ours", [[2.3, 2.0], [2.0, 2.0], [2.0, float("nan")]])
-def test_the_check_refuses_other_losses_and_a_loss_that_does_not_fall(ours):
-    with pytest.raises(AssertionError, match="DISAGREE"):
-        check.require_agreement(ours, [2.0, 1.98], 0.02)
+@pytest.mark.parametrize("suite", ["inference", "building"])
+@pytest.mark.parametrize("contender", ["minidl", "torch-eager"])
+def test_inference_and_building_are_timed(suite, contender, tmp_path):
+    case, settings = Case(suite, "resnet18", contender, "", "cpu", True), {"seconds": 0.001, "profile": False}
+    assert worker.run(case, settings | {"lock": str(tmp_path / "lock")}, lambda: None)["us"] > 0
 
 
 def test_compiled_and_eager_pytorch_get_the_same_margin_cost(monkeypatch):
@@ -159,13 +178,11 @@ def test_a_loss_that_is_not_finite_voids_the_time():
 
 
 def test_every_case_is_in_one_wave_and_start_up_runs_apart():
-    cases = list(every_case(True))
+    cases = list(every_case())
     waves = [[case for process in wave for case in process] for wave in runner.waves(cases, 32)]
     assert sorted(map(str, sum(waves, []))) == sorted(map(str, cases))
-    starts = [
-        {(case.suite, case.contender, case.variant) for case in wave} for wave in waves if wave[0].suite == "startup"
-    ]
-    assert starts == [{("startup", one, caches)} for one in ("minidl", "torch-compile") for caches in ("empty", "warm")]
+    starts = [wave for wave in waves if any(case.suite == "startup" for case in wave)]
+    assert starts and all(len({(case.suite, case.contender, case.variant) for case in wave}) == 1 for wave in starts)
     assert not any(len({case.untimed for case in wave}) > 1 for wave in waves)
 
 
@@ -180,18 +197,19 @@ def test_a_case_that_finds_the_card_full_runs_again_alone(monkeypatch):
 
 
 def test_the_command_saves_each_case_and_goes_on_past_a_failure(tmp_path, monkeypatch, pages):
-    (tmp_path / "jax.py").write_text("raise ImportError('no JAX today')")
+    (tmp_path / "torch.py").write_text("raise ImportError('no PyTorch today')")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")])))
     path = tmp_path / "results.json"
-    results.merge(path, entry("steps", "cnn", "jax", us=5))
-    options = "--small --device cpu --seconds 0.001 --suites steps --workloads mlp --contenders jax minidl minidl-eager"
-    monkeypatch.setattr(command, "every_case", lambda _: [Case("steps", "mlp", one) for one in ("jax", "minidl")])
-    assert command.main([*options.split(), "--commit", "abc123", "--out", str(path)]) == 1
-    earlier, failed, timed = results.read(path)
-    assert earlier["us"] == 5 and failed["error"] == "ImportError: no JAX today"
+    results.merge(path, entry("steps", "cnn", "torch-compile", us=5))
+    options = "--small --device cpu --seconds 0.001 --suites steps --workloads mlp --contenders minidl torch-compile"
+    options += f" --commit abc123 --profile {tmp_path} --out {path}"
+    assert command.main(options.split()) == 1
+    assert "kernels" in (tmp_path / "steps-mlp-minidl.txt").read_text()
+    earlier, timed, failed = results.read(path)
+    assert earlier["us"] == 5 and failed["error"] == "ImportError: no PyTorch today"
     assert timed["us"] > 0 and timed["commit"] == "abc123" and timed["versions"]["minidl"] == md.__version__
     page, readme = written(results.read(path), pages)
-    assert "no JAX today" in page and "TINY SIZES" in page and "TINY SIZES" in readme
+    assert "no PyTorch today" in page and "TINY SIZES" in page and "TINY SIZES" in readme
 
 
 @pytest.mark.parametrize(
@@ -199,7 +217,8 @@ def test_the_command_saves_each_case_and_goes_on_past_a_failure(tmp_path, monkey
     [
         ("--small", "--out"),
         ("--suites training --data nowhere", "Fashion-MNIST"),
-        ("--suites cpu --workloads mixer", "No case"),
+        ("--suites growth --workloads mixer", "No case"),
+        ("--quick --workloads mnasnet", "No case"),
     ],
 )
 def test_the_command_refuses_what_cannot_work(options, message, capsys):
@@ -208,13 +227,11 @@ def test_the_command_refuses_what_cannot_work(options, message, capsys):
     assert message in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_the_report_shows_what_is_met_missed_lost_and_not_measured(pages):
-    entries = [*step_entries("mlp", 50, 100), *step_entries("cnn", 1000, 1399), *step_entries("mixer", 400, 200)]
+def test_the_report_shows_what_is_won_lost_and_not_measured(pages):
+    entries = [*step_entries("mlp", 50, 200), *step_entries("mixer", 400, 200, (2, 1.1))]
+    entries += [*step_entries("mnasnet", 100, 150), entry("steps", "arcface", "minidl", error="a | b\n<!-- /setup -->")]
     entries += [
-        *step_entries("arcface", 100, 100)[:-1],
-        entry("steps", "arcface", "jax", error="a | b\n<!-- /setup -->"),
-    ]
-    entries += [
+        entry("sampled", "sampled", "minidl", card="Older card", us=380),
         entry("kernels", "Adam", "minidl", us=120, floor_us=100),
         entry("kernels", "sum", "minidl", us=125, floor_us=120),
         entry("startup", "mlp", "minidl", "warm", seconds=2),
@@ -226,33 +243,36 @@ def test_the_report_shows_what_is_met_missed_lost_and_not_measured(pages):
     ]
     page, readme = written(entries, pages)
     for row in (
-        "| mlp | 50 | 9,000 | 8,000 | 7,000 | 100 | 2.00× | ≥ 1.8× | met |",
-        "| 1.399× | ≥ 1.4× | **missed** |",
-        "| 0.50× (slower) | none |",
-        "| not measured | 70.00× | ≥ 1.4× | met so far: lacks JAX |",
-        "| not measured | ≥ 1.1× | not measured |",
-        "| Adam | 120 | not measured | 100 | 1.20× | ≤ 1.1× | **missed** |",
-        "| 96.00% | ≥ 90% | met |",
-        "| mlp, warm caches | 2.00 | 20.00 | 10.00× | ≥ 8× | met |",
+        "| mlp | 50 | 7,000 | 200 |  | 4.00× |",
+        "| mnasnet (held out) | 100 | 7,000 | 150 |  | 1.50× |",
+        "| cnn | not measured | not measured |  |  | not measured |",
+        "| mlp | 2.0000 → 1.0000 | 2.0000 → 1.0000 | 0.0e+00 |",
+        "| **5.0e-02: they disagree** |",
+        "| Adam | 120 | not measured | not measured | 100 | 1.20× |",
+        "| mlp | not measured | 2.00 | not measured | 20.00 |",
         "| minidl | 1.00 | 2 of 3 | 2.00 | 93.00% |",
         "| torch.compile, graph | not reached |",
-        "than a peer in:** mixer step (2.00×).",
-        "**Missed:** cnn step; Adam kernel; resnet9 accuracy.",
+        "| 10,000,000 | not measured | not measured |\n\nMeasured on Older card at commit abc123.",
         r"| a \| b \<!-- /setup --\> |",
     ):
         assert row in page
     assert readme.startswith("Before\n") and readme.endswith("After\n") and "old" not in readme
-    assert (
-        "Test card, commit abc123" in readme and "| mixer (not tuned on) | 400 | 200 (JAX) | 0.50× (slower) |" in readme
-    )
+    assert "on Test card at commit abc123." in readme and "Older card" not in readme
+    assert "1.41× over 2 tuned-on workloads and 1.50× over 1 held-out workloads." in readme
+    assert "minidl is slower on mixer (0.50×)." in readme
     assert (pages / "docs" / "performance.png").read_bytes().startswith(b"\x89PNG")
     assert written(entries, pages) == [page, readme]
 
 
-def test_the_report_writes_nothing_for_mixed_cards_or_a_missing_mark(pages):
+def test_a_result_removes_its_rows_figures_from_another_card(tmp_path):
+    path, newer = tmp_path / "results.json", entry("steps", "mlp", "minidl", card="Another", us=1)
+    for one in (*step_entries("mlp", 50, 100), *step_entries("cnn", 50, 100), newer):
+        results.merge(path, one)
+    assert results.read(path) == [*step_entries("cnn", 50, 100), newer]
+
+
+def test_the_report_writes_nothing_if_a_mark_is_missing(pages):
     entries, before = step_entries("mlp", 50, 100), (pages / "docs" / "performance.md").read_bytes()
-    with pytest.raises(ValueError, match="mix the cards"):
-        report.write([*entries, entry("steps", "cnn", "jax", card="Another", us=1)], pages)
     (pages / "README.md").write_text("No marks")
     with pytest.raises(ValueError, match="<!-- headline -->"):
         report.write(entries, pages)
