@@ -7,7 +7,7 @@ from typing import Any, Literal
 from minidl.backend.calls.matmul import Matmul
 from minidl.backend.core import dtypes, layout
 from minidl.backend.core.call import Call
-from minidl.backend.core.compute import Position, Table, compute, identity, position
+from minidl.backend.core.compute import Position, Table, compute, identity, position, widened
 from minidl.backend.core.device import launch
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.operators import where
@@ -59,6 +59,9 @@ class Convolution(Call):
                 return Table(view.restride((*shape, *ones, *ones, *sizes), (*strides, *zeros, *zeros, *spatial)), rank)
             return view.restride((*shape, *sizes, *ones), (*strides, *spatial, *zeros))
 
+        if self.role != "weight":  # Threads side by side take neighbouring channels, so their weights must be too.
+            channels = (1, 2) if self.role == "forward" or w.shape[1] == 1 else (2, 1)
+            w = compute(widened, w, like=(*channels, *range(rank + 2, 2, -1)))
         width, strides = w.shape[0] // groups, w.element_strides
         shape = (1, groups, width, w.shape[1], *ones, *w.shape[2:])
         weight = w.restride(shape, (0, strides[0] * width, *strides[:2], *zeros, *strides[2:]))
@@ -162,8 +165,12 @@ def _correlate(
 ) -> Scalar:
     """With a `stride` it goes backwards, from an image's element to the places whose windows hold it."""
     if stride is None:
-        indices = [reach - margin for reach, margin in zip(reaches, padding, strict=True)]
+        indices, met = [reach - margin for reach, margin in zip(reaches, padding, strict=True)], []
     else:
-        shifted = [reach + margin for reach, margin in zip(reaches, padding, strict=True)]
-        indices = [where(reach % step == 0, reach // step, -1) for reach, step in zip(shifted, stride, strict=True)]
-    return sum_of(table[tuple(indices)] if factor is None else table[tuple(indices)] * factor)
+        shifted = [(reach + margin, step) for reach, margin, step in zip(reaches, padding, stride, strict=True)]
+        indices = [reach // step if step > 1 else reach for reach, step in shifted]
+        met = [reach % step == 0 for reach, step in shifted if step > 1]
+    term = table[tuple(indices)] if factor is None else table[tuple(indices)] * factor
+    for condition in met:
+        term = where(condition, term, 0)
+    return sum_of(term)

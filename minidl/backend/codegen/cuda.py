@@ -80,6 +80,8 @@ def expression(value: Value, nested: bool = False) -> str:
             return f"a{value.detail}"
         case "lane":
             return lane
+        case "pick":
+            return f"{value.args[0].detail}[{value.detail}]"
         case "part":
             return f"{value.detail[0].name}[{lane}].part{value.detail[1]}()"
         case "cast" if value.detail in dtypes.HALVES:
@@ -97,21 +99,25 @@ def expression(value: Value, nested: bool = False) -> str:
 
 def _block(opening: str, body: Sequence[Statement], schedule: Schedule) -> list[str]:
     lines = []
-    for lanes, run in itertools.groupby(body, _lanes_one_by_one):
-        if lanes == 1:
-            lines += [line for statement in run for line in _statement(statement, schedule)]
-            continue
-        lets = [statement for statement in run if isinstance(statement, Let)]
-        lines += [f"{TYPES[variable.dtype]} {variable.detail}[{lanes}];" for variable, _ in lets]
-        lines += _each_lane(lanes, *(f"{expression(variable)} = {expression(value)};" for variable, value in lets))
+    for lanes, group in itertools.groupby(body, _lanes_one_by_one):
+        run = list(group)
+        if lanes > 1:
+            lines += [
+                f"{TYPES[one.variable.dtype]} {one.variable.detail}[{lanes}];" for one in run if isinstance(one, Let)
+            ]
+        lines += _each_lane(lanes, *(line for statement in run for line in _statement(statement, schedule)))
     return [f"{opening} {{", *(f"    {line}" for line in lines), "}"]
 
 
 def _lanes_one_by_one(statement: Statement) -> int:
-    """The lanes of a `Let` that can share a loop with its neighbours, or else 1."""
-    if not isinstance(statement, Let) or (statement.value.op == "load" and statement.value.detail.vector):
-        return 1
-    return statement.value.lanes
+    """The lanes of a statement that can share a loop over them with its neighbours, or else 1."""
+    match statement:
+        case Let(_, value) if value.op != "vector" and not (value.op == "load" and value.detail.vector):
+            return value.lanes
+        case Reduce("add" | "settle" | "gather" | "save", state, args, lanes):
+            whole = state.node.detail == "softmax" and state.lanes == 1 and args and args[0].lanes > 1
+            return 1 if whole else lanes  # Given a whole vector, a softmax rescales its total only once.
+    return 1
 
 
 def _each_lane(lanes: int, *lines: str) -> list[str]:
@@ -124,6 +130,10 @@ def _statement(statement: Statement, schedule: Schedule) -> Iterator[str]:
     match statement:
         case Let(variable, value) if value.lanes == 1:
             yield f"const {TYPES[variable.dtype]} {variable.detail} = {expression(value)};"
+        case Let(variable, value) if _lanes_one_by_one(statement) > 1:
+            yield f"{expression(variable)} = {expression(value)};"
+        case Let(variable, Value("vector", args)):
+            yield f"const {TYPES[variable.dtype]} {variable.detail}[] = {{{', '.join(map(expression, args))}}};"
         case Let(variable, Value(detail=access)):
             yield f"{TYPES[variable.dtype]} {variable.detail}[{variable.lanes}]{' = {}' if access.guard else ''};"
             place = f"p{access.slot} + {expression(access.offset, True)}"
@@ -135,7 +145,7 @@ def _statement(statement: Statement, schedule: Schedule) -> Iterator[str]:
                 yield _guarded(access.guard, f"store_vector({place}, {array});")
             else:
                 yield from _each_lane(lanes, _guarded(access.guard, f"store({place}, {text});"))
-        case If(condition, body):
+        case If(Value() as condition, body):
             yield from _block(f"if ({expression(condition)})", body, schedule)
         case For(counter, start, stop, step, unroll, body):
             name, first = counter.detail, f"{TYPES[counter.dtype]} {counter.detail} = {expression(start)}"
@@ -147,25 +157,25 @@ def _statement(statement: Statement, schedule: Schedule) -> Iterator[str]:
             yield from [*(f"    {place} = {one.detail};" for one, place in places.items()), "}", "__syncthreads();"]
             yield from (f"const {TYPES[one.dtype]} {one.detail} = {place};" for one, place in places.items())
             yield "__syncthreads();"
-        case Reduce(action, state, args, lanes):
-            yield from _reduce(action, state, [expression(arg, True) for arg in args], lanes, schedule)
+        case Reduce(action, state, args, _):
+            texts = [expression(arg, True) for arg in args]
+            whole = _lanes_one_by_one(statement) == 1
+            yield _reduce(action, state, [text.removesuffix("[k]") for text in texts] if whole else texts, schedule)
 
 
 def _guarded(guard: Value | None, line: str) -> str:
     return f"if ({expression(guard)}) {line}" if guard else line
 
 
-def _reduce(action: str, state: State, args: list[str], lanes: int, schedule: Schedule) -> list[str]:
+def _reduce(action: str, state: State, args: list[str], schedule: Schedule) -> str:
     """The states' types and methods are in reduce.cuh."""
-    kind = f"{state.node.detail.title()}<{', '.join(TYPES[arg.dtype] for arg in state.node.args)}>"
-    own, listed = f"{state.name}[{'k' if state.lanes > 1 else 0}]", ", ".join(args)
-    if action == "start":
-        return [f"{kind} {state.name}[{state.lanes}];"]
+    own = f"{state.name}[{'k' if state.lanes > 1 else 0}]"
+    if action in ("add", "settle"):
+        return f"{own}.{action}({', '.join(args)});"
     if action == "share":
-        return [f"merge_lanes<{schedule.inner_lanes}, {schedule.lane_stride}>({state.name}, shared);"]
-    if action in ("save", "gather"):
-        saved = f"(({kind}*)(scratch + {args[0]}))[{args[1]}]"
-        return _each_lane(lanes, f"{saved} = {own};" if action == "save" else f"{own}.merge({saved});")
-    if state.node.detail == "softmax" and state.lanes == 1 and listed.endswith("[k]"):
-        return [f"{own}.add({listed.removesuffix('[k]')});"]  # A whole vector rescales the total only once.
-    return _each_lane(lanes, f"{own}.{action}({listed});")
+        return f"merge_lanes<{schedule.inner_lanes}, {schedule.lane_stride}>({state.name}, shared);"
+    kind = f"{state.node.detail.title()}<{', '.join(TYPES[arg.dtype] for arg in state.node.args)}>"
+    if action == "start":
+        return f"{kind} {state.name}[{state.lanes}];"
+    saved = f"(({kind}*)(scratch + {args[0]}))[{args[1]}]"
+    return f"{saved} = {own};" if action == "save" else f"{own}.merge({saved});"

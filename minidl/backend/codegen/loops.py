@@ -27,6 +27,7 @@ class Value:
     - "variable": what `detail` names: a `Let`, a loop's counter, one of the program's sizes, the block or the thread
     - "number": the argument of slot `detail`, which is not in memory
     - "lane": 0, 1, 2, ...
+    - "pick": lane `detail` of the argument; and "vector": a lane from each argument
     - "quotient" and "modulo" of counts, which are unsigned
     - "load": from the `Access` in `detail`, and 0 where its guard fails
     - "part": for `detail` = (state, number), that result of a reduction; if it has one lane, of the state's first
@@ -60,8 +61,8 @@ def apply(op: str, *args: Value | int, dtype: DType | None = None) -> Value:
     values = tuple(arg if isinstance(arg, Value) else constant(arg, kind) for arg in args)
     if values[-1].op == "constant" and (op, values[-1].detail) in (("add", 0), ("multiply", 1), ("quotient", 1)):
         return values[0]
-    if (op, values[0].op, values[0].detail) == ("add", "constant", 0):
-        return values[1]
+    if values[0].op == "constant" and (op, values[0].detail) in (("add", 0), ("multiply", 0)):
+        return values[op == "add"]
     return Value(op, values, dtype or kind, None, max(value.lanes for value in values))
 
 
@@ -98,9 +99,9 @@ class Put(NamedTuple):
 
 
 class If(NamedTuple):
-    """Runs `body` where a condition of one lane holds."""
+    """Runs `body` where a condition of one lane holds, or with None, always."""
 
-    condition: Value
+    condition: Value | None
     body: list[Statement]
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from minidl.backend.codegen import cuda
 from minidl.backend.codegen.body import write_loops
 from minidl.backend.codegen.loops import Loops
-from minidl.backend.codegen.schedule import THREADS, Schedule, choose
+from minidl.backend.codegen.schedule import THREADS, Schedule, choose, index_slots
 from minidl.backend.core import dtypes
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer, LateBuffer
@@ -37,21 +37,19 @@ class _Member:
         self.format = ""
         self.parameters: list[str] = []
         self.arguments: list[str] = []
-        self.sources: list[tuple[int, int, int | None]] = []  # Slot, element size (0 for a number), mailbox word.
         numbers = {}
         for place, (slot, value) in enumerate(zip(kernel.slots, work.arguments, strict=True)):
             kind, word = cuda.TYPES[slot.dtype], f"word[{len(self.format)}]"
             if slot.memory:
                 kind = kind if place in kernel.written else f"const {kind}"
-                mailed = None if indirect is None else indirect.get(value.buffer)
-                moves = mailed is not None and not isinstance(value.buffer, LateBuffer)
+                moves = value.buffer in (indirect or ()) and not isinstance(value.buffer, LateBuffer)
                 address = f"pointer<{kind}>(*pointer<const u64>({word})) + {value.offset}" if moves else None
                 self._add(f"{kind}* __restrict__ p{place}", address or f"pointer<{kind}>({word})", "Q")
-                self.sources.append((place, slot.dtype.itemsize, mailed))
             elif indirect is None:
                 real = dtypes.is_float(slot.dtype)
                 self._add(f"{kind} a{place}", f"__longlong_as_double({word})" if real else word, "d" if real else "q")
-                self.sources.append((place, 0, None))
+                if schedule.tile and place in index_slots(kernel):
+                    numbers[place] = value
             else:
                 numbers[place] = value
         self.bodies = write_loops(kernel, schedule, alignment(work), numbers, static=indirect is not None and alone)
@@ -78,9 +76,8 @@ class _Member:
             *(f"{cuda.TYPES[size.dtype]} {size.detail}" for size in body.sizes),
         ]
         arguments = ["block", "shared", *self.arguments, *(f"word[{first + k}]" for k in range(len(body.sizes)))]
-        return "(\n    " + ",\n    ".join(
-            parameters
-        ) + f") {{\n{cuda.render(body.body, body.schedule)}\n}}\n", ", ".join(arguments)
+        listed = ",\n    ".join(parameters)
+        return f"(\n    {listed}) {{\n{cuda.render(body.body, body.schedule)}\n}}\n", ", ".join(arguments)
 
 
 class Program:
@@ -88,7 +85,6 @@ class Program:
 
     def __init__(self, members: Sequence[_Member]) -> None:
         self._members = members
-        self.cache: dict[Any, Any] = {}  # For the device.
         self.scratch = sum(member.scratch for member in members)
         phases = [
             [member for member in members if phase < len(member.bodies)]
@@ -121,20 +117,8 @@ class Program:
         layout = "Q" * len(self._header) + "".join(member.format for member in members)
         self._struct = struct.Struct(f"<{layout}{8 * (capacity - words)}x")
 
-    def pack(self, kernels: Sequence[Launch], scratch: int = 0, mailbox: int = 0) -> bytes:
-        """The one parameter of every launch, for the same list of kernels that `generate` got."""
-        given: dict[int, list[Any]] = {}
-        for member in self._members:
-            arguments, words = kernels[member.number].arguments, given.setdefault(member.number, [])
-            for place, itemsize, mailed in member.sources:
-                value = arguments[place]
-                if itemsize:
-                    value = value.buffer.address + value.offset * itemsize if mailed is None else mailbox + 8 * mailed
-                words.append(value)
-        return self.pack_words(given, scratch)
-
-    def pack_words(self, given: Sequence[list[Any]] | Mapping[int, list[Any]], scratch: int) -> bytes:
-        """The same from each kernel's words, which in eager mode are an address or a number for every slot."""
+    def pack_words(self, given: Sequence[list[Any]], scratch: int) -> bytes:
+        """The one parameter of every launch. Each kernel gives its addresses, and in eager mode its numbers."""
         words = self._header.copy()
         for member in self._members:
             words += given[member.number]

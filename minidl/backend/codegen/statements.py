@@ -18,6 +18,7 @@ from minidl.backend.codegen.loops import (
     Let,
     Once,
     Put,
+    Reduce,
     State,
     Statement,
     Value,
@@ -46,6 +47,12 @@ class Point(NamedTuple):
         return node not in self.values and node not in self.states
 
 
+def every(conditions: Iterable[Value | None]) -> Value | None:
+    """The conjunction of the conditions that there are."""
+    present = [condition for condition in conditions if condition]
+    return functools.reduce(operator.and_, present) if present else None
+
+
 class Writer:
     """Fills a `body`. `numbers` are the slots' arguments that are constants. Unless `static`, sizes are variables."""
 
@@ -54,6 +61,9 @@ class Writer:
         self.body: list[Statement] = []
         self.sizes: dict[Value, int] = {}
         self.last_use: set[int] = set()  # The slots whose elements are now being read for the last time.
+        self.fixed: Sequence[int] = ()  # The slots whose strides are constants in any case.
+        # For a coordinate that may pass its axis's end, the condition that it does not.
+        self.limits: dict[tuple[int, Value], Value] = {}
         self.index = dtypes.int64 if _reach(kernel) >= 2**30 else dtypes.int32
         self.count: dtypes.DType = UINT64 if self.index == dtypes.int64 else UINT32
         self._names: Counter[str] = Counter()
@@ -61,6 +71,9 @@ class Writer:
     @contextmanager
     def inside(self, statement: If | For | Once) -> Iterator[None]:
         """Add a statement, and fill its body."""
+        if isinstance(statement, If) and statement.condition is None:
+            yield
+            return
         self.body.append(statement)
         outside, self.body = self.body, statement.body
         yield
@@ -102,13 +115,29 @@ class Writer:
         loads = [node for node in nodes.walk(roots, enter=point.lacks) if node.is_load and not node.args]
         self.evaluate(point, [node for node in loads if self._is_vector(point, node.detail, ())])
 
+    def accumulate(self, point: Point, reductions: Sequence[Node]) -> None:
+        """Add the point's elements to its states."""
+        self.evaluate(point, [arg for node in reductions for arg in node.args])
+        inside = every(self.within(point, self.kernel.inner))
+        for node in reductions:
+            args = tuple(point.values[arg] for arg in node.args)
+            if not (node.detail == "sum" and args[0] == constant(0, node.dtype)):
+                step = Reduce("add", point.states[node], args, point.lanes)
+                self.body.append(If(inside, [step]) if inside else step)
+
+    def within(self, point: Point, axes: Iterable[int]) -> list[Value | None]:
+        """The conditions that a point of a tile lies within `axes`."""
+        return [self.limits.get((axis, point.coordinates[axis])) for axis in axes] if self.limits else []
+
     def store(self, point: Point, stores: Sequence[Store], allowed: Value | None = None) -> None:
         """Evaluate and make `stores`, in the threads for which `allowed` holds."""
         stores = [self._unrounded(store) for store in stores]
         self.evaluate(point, roots_of(stores))
         for store in stores:
             value, condition = point.values[store.value], point.values[store.condition] if store.condition else None
-            access = self._access(point, store.slot, store.indices, allowed, condition)
+            access = self._access(
+                point, store.slot, store.indices, allowed, condition, *self.within(point, point.coordinates)
+            )
             lanes = max(one.lanes for one in (value, access.offset, access.guard) if one)
             self.body.append(Put(access, value, point.lanes if access.vector else lanes))
 
@@ -126,8 +155,10 @@ class Writer:
         if not node.is_load:
             args = tuple(point.values[arg] for arg in node.args)
             return Value(node.op, args, node.dtype, node.detail, max((arg.lanes for arg in args), default=1))
-        access = self._access(point, node.detail, node.args)
-        if self.kernel.slots[node.detail].memory:
+        slot = self.kernel.slots[node.detail]
+        inside = self.within(point, (axis for axis, stride in enumerate(slot.strides) if stride and slot.memory))
+        access = self._access(point, node.detail, node.args, *inside)
+        if slot.memory:
             lanes = max(access.offset.lanes, access.guard.lanes if access.guard else 1)
             return Value("load", (), node.dtype, access, point.lanes if access.vector else lanes)
         known = node.detail in self.numbers
@@ -150,13 +181,13 @@ class Writer:
         offset = constant(0, self.index)
         for axis, stride in enumerate((*slot.strides, *(stride for _, stride in slot.table))):
             if stride:
-                offset += coordinates[axis] * (1 if stride == 1 else self.size(f"stride{number}_{axis}", stride))
-        guards = [condition for condition in conditions if condition]
+                fixed = stride == 1 or number in self.fixed
+                offset += coordinates[axis] * (stride if fixed else self.size(f"stride{number}_{axis}", stride))
+        guards = list(conditions)
         for axis, (place, (size, _)) in enumerate(zip(places, slot.table, strict=True)):
             unsigned = self.count if place.dtype.itemsize == 4 else UINT64  # So that a negative index is a huge one.
             guards.append(place.to(unsigned) < self.size(f"bound{number}_{axis}", size).to(unsigned))
-        guard = functools.reduce(operator.and_, guards) if guards else None
-        return Access(number, offset, guard, vector, number in self.last_use)
+        return Access(number, offset, every(guards), vector, number in self.last_use)
 
 
 def _reach(kernel: Kernel) -> int:

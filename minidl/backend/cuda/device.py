@@ -28,6 +28,7 @@ from minidl.backend.cuda.selection import Selector
 from minidl.backend.cuda.uploads import Uploader
 
 _CHANNEL_GROUP, _WIDEST_PATCH = 8, 160
+_NARROW_GROUP = 16  # Inputs times outputs. Up to here, a generated kernel waits for memory more than it multiplies.
 
 
 class CudaDevice(Device):
@@ -108,9 +109,13 @@ class CudaDevice(Device):
                 operation.run(addresses, scratch.address if scratch else 0, context.stream)
 
     def restate(self, call: Call) -> bool:
-        if not isinstance(call, Convolution) or call.groups > 1:
+        if not isinstance(call, Convolution):
             return False
-        _, channels, *taps = call.as_xwy(*call.operands)[1].shape
+        outputs, channels, *taps = call.as_xwy(*call.operands)[1].shape
+        if call.groups > 1:
+            if narrow := channels * outputs // call.groups <= _NARROW_GROUP:
+                call.lower()
+            return narrow
         pointwise = {*taps, *call.stride} == {1} and not any(call.padding)
         # Tensor cores read 8 channels at a time. With fewer, patches are faster if narrow or apart.
         small = channels * math.prod(taps) <= _WIDEST_PATCH or all(map(operator.le, taps, call.stride))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from minidl.backend.codegen import generate
+from minidl.backend.codegen import Schedule, alignment, generate, schedules
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer, View
 from minidl.backend.cuda.context import Context
@@ -14,7 +14,11 @@ from minidl.backend.cuda.operations import VECTOR_BYTES, Candidate, Operation
 
 def candidates(context: Context, works: Sequence[Launch], indirect: Mapping[Buffer, int] | None) -> Iterator[Candidate]:
     """The ways to run independent kernels together. With `indirect`, sizes and numbers are constants."""
-    yield Candidate("generated", partial(_operation, context, works, indirect))
+    if len(works) > 1:
+        yield Candidate("generated", partial(_operation, context, works, indirect, ()))
+        return
+    for rank, schedule in enumerate(schedules(works[0].kernel.collapsed, alignment(works[0]), context.processors)):
+        yield Candidate(str(schedule), partial(_operation, context, works, indirect, [schedule]), trusted=not rank)
 
 
 def operands(works: Sequence[Launch]) -> list[tuple[View, bool]]:
@@ -44,8 +48,10 @@ def launchers(context: Context, program: Any) -> list[tuple[Any, tuple[int], tup
     ]
 
 
-def _operation(context: Context, works: Sequence[Launch], indirect: Mapping[Buffer, int] | None) -> Operation:
-    ready = [(program, launchers(context, program)) for program in generate(works, context.processors, indirect)]
+def _operation(
+    context: Context, works: Sequence[Launch], indirect: Mapping[Buffer, int] | None, chosen: Sequence[Schedule]
+) -> Operation:
+    ready = [(one, launchers(context, one)) for one in generate(works, context.processors, indirect, chosen)]
     blanks = [  # Each kernel's words, with None for an address.
         [None if isinstance(one, View) else one for one in work.arguments if isinstance(one, View) or indirect is None]
         for work in works

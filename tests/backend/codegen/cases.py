@@ -4,10 +4,12 @@ import numpy as np
 
 import minidl as md
 from minidl import optim
+from minidl.backend.calls import Convolution
 from minidl.backend.core import dtypes, random
 from minidl.backend.core.array import from_host
-from minidl.backend.core.compute import Position, Table, compute, describe, identity, position
+from minidl.backend.core.compute import Position, Table, arranged, compute, describe, identity, position
 from minidl.backend.core.device import launch
+from minidl.backend.core.layout import channels_last
 from minidl.backend.core.operators import float_bits, maximum, relu, rsqrt, where
 from minidl.backend.core.primitives import PRIMITIVES
 from minidl.backend.core.reductions import argmax_of, max_of, min_of, moments_of, softmax_of, sum_of
@@ -231,6 +233,40 @@ def tables(scale):
     compute(identity, Position((70, 90), (2**33, -3)), device=cpu)
 
 
+def convolve(channels, sizes, taps, stride=1, padding=0, dilation=1, inputs=1, outputs=1, dtype="float32"):
+    """All three roles of a convolution with `channels` groups, as generated kernels."""
+    settings = [(one,) * len(sizes) for one in (stride, padding, dilation)]
+    places = [(size + 2 * padding - dilation * (count - 1) - 1) // stride + 1 for size, count in zip(sizes, taps)]
+    shapes = (2, channels * inputs, *sizes), (channels * outputs, inputs, *taps), (2, channels * outputs, *places)
+    x, w, y = (arranged(array(shape, dtype), channels_last(shape)) for shape in shapes)
+    for role, first, second, result in [("forward", x, w, y), ("input", y, w, x), ("weight", y, x, w)]:
+        target = cpu.empty(result.shape, result.dtype, channels_last(result.shape))
+        Convolution((first, second), (target,), role, *settings, channels).lower()
+
+
+def depthwise(scale):
+    convolve(12 * scale, (13, 11), (3, 3), padding=1, dtype="bfloat16")
+    convolve(6 * scale, (17, 14), (3, 2), stride=2, padding=1)
+    convolve(5 * scale + (scale > 1), (59,), (53,), padding=20)
+
+
+def small_groups(scale):
+    convolve(3 * scale, (9, 10), (1, 3), dilation=2, inputs=2, outputs=4, dtype="float16")
+    convolve(4 * scale, (5, 7, 11), (2, 1, 2), stride=3, padding=1, dtype="float64")
+
+
+def pooling(scale):
+    x = md.tensor(array((2, 15, 13, 8 * scale)).get(), requires_grad=True)
+    compiled(lambda x: md.grad(max_pool2d(x.permute(0, 3, 1, 2), 3, 2, 1).sum(), x))(x)
+
+
+def turns(scale):
+    compute(identity, array((3 * scale, 72, 40), "bfloat16").permute(0, 2, 1), like=(3, 2, 1))
+    compute(affine, array((203 * scale, 44)), array((44, 203 * scale)).T, array((44,)))
+    x = array((48 * scale, 172))
+    compute(lambda x, y: standardised(x + y, 2, 1), x, array((172, 48 * scale), seed=1).T, axis=(1,))
+
+
 def guarded(x, gate, limit):
     return Write(x * 2, when=gate), Write(x + 1, when=x > 0), Write(True, when=x > limit, flag=True)
 
@@ -314,6 +350,10 @@ CASES = [
     passes,
     long_rows,
     tables,
+    depthwise,
+    small_groups,
+    pooling,
+    turns,
     conditions,
     philox,
     batches,

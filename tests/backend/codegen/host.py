@@ -9,7 +9,7 @@ import numpy as np
 from backend.codegen.trials import POISON
 
 from minidl.backend import codegen
-from minidl.backend.core.view import Buffer, LateBuffer
+from minidl.backend.core.view import View
 
 PROCESSORS = 2  # So few that small arrays get the schedules of large ones.
 TEMPLATES = [(Path(codegen.__file__).parent / name).read_text() for name in ("prelude.cuh", "reduce.cuh")]
@@ -20,7 +20,7 @@ FLAGS = ["-std=c++17", "-w", "-fwrapv", "-fcf-protection=none", *SANITIZERS]
 def programs_for(trial, planned, processors=PROCESSORS):
     movable, late = trial.indirect()
     words = {buffer: number for number, buffer in enumerate(movable + late)}
-    return codegen.generate(trial.kernels, processors, words if planned else None)
+    return codegen.generate(trial.kernels, processors, words if planned else None, trial.schedules)
 
 
 def one_source(programs):
@@ -63,11 +63,19 @@ class Host:
         words = [struct.pack("Q", addresses[buffer]) for buffer in movable]
         mailbox = self._allocate(b"".join(words + [trial.before[buffer].tobytes() for buffer in late]))
         # What goes through the mailbox has no address of its own.
-        placed = {buffer: Buffer(None, buffer.nbytes, None, address) for buffer, address in addresses.items()}
-        placed.update({buffer: (LateBuffer if buffer in late else Buffer)(None, 0) for buffer in movable + late})
+        mailed = {buffer: mailbox + 8 * number for number, buffer in enumerate(movable + late)}
+
+        def word(one):
+            if not isinstance(one, View):
+                return one
+            return mailed.get(one.buffer) or addresses[one.buffer] + one.offset * one.dtype.itemsize
+
+        given = [
+            [word(one) for one in work.arguments if isinstance(one, View) or not planned] for work in trial.kernels
+        ]
         for program in programs_for(trial, planned):
             scratch = self._allocate(bytes([POISON]) * program.scratch)
-            parameter = program.pack(trial.moved(placed), scratch, mailbox)
+            parameter = program.pack_words(given, scratch)
             assert len(parameter) <= 32764
             for entry, blocks, threads in program.launches:
                 self._ask((2, len(parameter), self.numbers[program.source, entry], blocks, threads), parameter)

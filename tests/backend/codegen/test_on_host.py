@@ -53,7 +53,8 @@ def test_the_cases_reach_every_kind_of_schedule():
             "scalar": schedule.width == 1,
             "vector": schedule.width > 1,
             "tail": kernel.shape and kernel.shape[-1] % schedule.width,
-            "repeats": schedule.repeats > 1,
+            "tile": schedule.tile,
+            "ragged tile": any(size % tile for size, tile in zip(kernel.shape, schedule.tile)),
             "split": schedule.parts > 1,
             "passes": passes.stages > 1,
             "split passes": schedule.parts > 1 and passes.stages > 1,
@@ -67,10 +68,10 @@ def test_the_cases_reach_every_kind_of_schedule():
         widths.add(schedule.width)
     reducing = ["scalar", "vector", "passes", "inner stores", "two inner axes"]
     wanted = {
-        "map": ["scalar", "vector", "tail", "repeats"],
-        "window": [*reducing, "repeats"],
-        "column": [*reducing, "split", "split passes"],
-        "row": [*reducing, "split", "split passes", "tail", "one thread", "part of a warp", "1024 threads"],
+        "map": ["scalar", "vector", "tail", "tile", "ragged tile"],
+        "window": [*reducing, "tile", "ragged tile"],
+        "column": [*reducing, "split", "split passes", "tile", "ragged tile"],
+        "row": ["tile", *reducing, "split", "split passes", "tail", "one thread", "part of a warp", "1024 threads"],
     }
     assert not {(kind, feature) for kind, features in wanted.items() for feature in features} - reached
     assert widths == {1, 2, 4, 8, 16}

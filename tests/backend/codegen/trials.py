@@ -20,6 +20,7 @@ class Trial(NamedTuple):
     kernels: list
     before: dict
     after: dict
+    schedules: tuple = ()
 
     @property
     def outputs(self):
