@@ -36,7 +36,7 @@ class Arguments:
         self.given: list[Any] = []  # The tensors and arrays that get stand-ins.
         self.tensors: list[Tensor] = []  # The same, each as a tensor.
         self.floats: list[float] = []
-        self.objects: list[Any] = []  # What is keyed by identity.
+        self.objects: list[Any] = []  # What is keyed by identity, and the classes of containers.
         self.blocks: list[tuple[Buffer, int]] = []
         self.copied: dict[int, tuple[Array, Any]] = {}  # By an array's id: the copy that a replay binds, and the array.
         self.aliasing: list[tuple[Any, int, int]] | None = None  # None where each tensor starts a block of its own.
@@ -90,6 +90,7 @@ class Arguments:
             self.floats.append(float(value))
             return float
         if (branches := trees.branches(value)) is not None:
+            self.objects += [] if type(value) in (tuple, list, dict) else [type(value)]
             return type(value), *[(name, self._token(item)) for name, item in branches]
         if type(key := key_of(value)) is Identity:
             self.objects.append(value)

@@ -5,13 +5,13 @@ import functools
 import hashlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minidl.backend import cache
 from minidl.backend.core.call import Work
-from minidl.backend.core.device import Device, Plan, Replay
+from minidl.backend.core.device import Device, Plan
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer
 from minidl.compiler import ordering
@@ -25,28 +25,29 @@ _IMPORTED = time.time()
 
 
 class Built(NamedTuple):
-    """A loaded plan, with a line of text for each step, and the arena that holds its temporaries."""
+    """A plan that is ready to load, a line of text for each step, and where its temporaries start in `nbytes`."""
 
-    replay: Replay
     plan: Plan
+    prepared: Any
     lines: list[str]
-    arena: Buffer
-    unshared_bytes: int
+    starts: dict[Buffer, int]
+    nbytes: int
 
 
-def build(device: Device, trace: Trace, movable: list[Buffer], late: list[Buffer]) -> Built:
-    """Optimise, compile, plan and load."""
+def build(
+    device: Device, trace: Trace, movable: list[Buffer], late: list[Buffer], allocate: Callable[[int], Buffer]
+) -> Built:
+    """Optimise, compile and plan. `allocate` gives an arena of at least so many bytes."""
     steps = _optimised(device, trace)
     prepared, needs = device.prepare(steps, [*movable, *late])
     scratch = [Buffer(device, nbytes) for nbytes in needs]
     planned = plan_memory(trace, steps, scratch)
     after = [data | memory for data, memory in zip(ordering.dependencies(steps), planned.after, strict=True)]
-    arena = device.allocate(planned.nbytes)
+    arena = allocate(planned.nbytes)
     for buffer, start in planned.starts.items():
         device.carve(arena, start, buffer)
     plan = Plan(steps, ordering.direct(after), scratch, movable, late)
-    unshared = sum(buffer.nbytes for buffer in planned.starts)
-    return Built(device.load(plan, prepared), plan, [_describe(step) for step in steps], arena, unshared)
+    return Built(plan, prepared, [_describe(step) for step in steps], planned.starts, planned.nbytes)
 
 
 def _optimised(device: Device, trace: Trace) -> list[list[Work]]:
@@ -100,5 +101,6 @@ def report(built: Built, seconds: Sequence[float] | None = None) -> str:
         waits = f"  (after {', '.join(map(str, sorted(after))) or 'nothing'})" * (after != [number - 1] and number > 0)
         lines.append(f"{number:3}  {time}{line}{waits}")
     total = "" if seconds is None else f", {sum(seconds) * 1e6:.1f} us one after another"
-    memory = f"{built.arena.nbytes / 2**20:.2f} MiB planned for {built.unshared_bytes / 2**20:.2f} MiB of temporaries"
+    unshared = sum(buffer.nbytes for buffer in built.starts)
+    memory = f"{built.nbytes / 2**20:.2f} MiB planned for {unshared / 2**20:.2f} MiB of temporaries"
     return "\n".join([*lines, f"{len(lines)} kernels{total}; {memory}"])

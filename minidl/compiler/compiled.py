@@ -7,7 +7,9 @@ import inspect
 import itertools
 import sys
 import threading
+import time
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -15,25 +17,33 @@ from typing import Any
 from minidl.autograd.modes import allow_tf32, modes
 from minidl.backend import devices
 from minidl.backend.core import recording
+from minidl.backend.core.device import Device
 from minidl.backend.core.view import Buffer
 from minidl.compiler.arguments import Arguments
+from minidl.compiler.audits import USE_A_TENSOR, Reason
 from minidl.compiler.build import report
-from minidl.compiler.recorded import Recording, collector_paused
+from minidl.compiler.programs import Programs, collector_paused
+from minidl.compiler.recorded import Recording
 from minidl.compiler.recorder import Recorder
+from minidl.compiler.state import SHARING
+from minidl.compiler.watcher import Origin, origin
 
-_MOST_RECORDINGS = 12
-_WARN_AFTER = 4  # Recordings for one reason. Training and evaluation, each with a short last batch, take three.
+_FEW = 12  # So many recordings are always kept, and no more for the same arguments.
+_MOST_RECORDINGS, _MOST_BYTES = 512, 2**28  # The bytes are those that the latest recording does not need.
+_BYTES_PER_WORK = 2048  # About what a recorded launch takes of the host's memory.
+_PATIENCE, _PATIENCE_WITH_SHAPES = 4, 64
+_FREE_AUDITS, _AUDIT_SHARE = 4, 0.01  # After so many, audits on request take at most this share of the time.
 
 
 class compile:
     """Record a function's work once, optimise it, and replay it at every call: on a GPU, as one CUDA graph.
 
-    A call does what the plain function would, to rounding. It finds parameters, gradients, optimizer state and the
-    random stream by use, and records again when shapes, modules or the values that it names change. Returned tensors
-    are detached and belong to the caller. Python code other than tensor operations runs only while recording.
+    A call gives what the plain function would, to rounding, or says so. It finds parameters, gradients, optimizer
+    state and the random stream by use. The Python runs again when shapes or any value that it read have changed, and
+    now and then as a check. Returned tensors are detached and belong to the caller.
 
     Attributes:
-        recordings: How many times the function has been recorded.
+        recordings: How many different plans have been made of the function.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -41,8 +51,12 @@ class compile:
             raise TypeError(f"md.compile needs a function or a module but got {type(function).__name__}.")
         functools.update_wrapper(self, function, updated=())
         self._function, self._name = function, getattr(function, "__name__", type(function).__name__)
-        self._cache: list[tuple[Any, Recording]] = []  # The most recently used first.
-        self._reasons: Counter[str] = Counter()
+        self._cache: list[Recording] = []  # The most recently used first.
+        self._programs = Programs()
+        self._pinned: Any = ()  # The buffers of arguments that the function also reaches by itself.
+        self._reasons: Counter[str] = Counter()  # Why the Python ran, since the last call in which it did not.
+        self._warned = self._unexplained = False
+        self._requests, self._next_request = 0, 0.0
         self._lock = threading.RLock()
         self.recordings = 0
 
@@ -72,17 +86,28 @@ class compile:
         recorder = recording.current.recorder
         if recorder is not None:
             if isinstance(recorder, Recorder):
-                recorder.watch(self._function)
+                recorder.functions.append(self._function)
             return self._function(*args, **kwargs)
         with self._lock:
             found, arguments = self._select(args, kwargs)
             return found.run(arguments)
 
+    def audit(self) -> None:
+        """Run the Python again at the next calls, as a check for changes that no guard sees. `Trainer` does each epoch.
+
+        Requests that come so often that they would take over 1% of the time are skipped.
+        """
+        with self._lock:
+            if self._requests < _FREE_AUDITS or time.monotonic() > self._next_request:
+                self._requests += bool(self._cache)
+                for found in self._cache:
+                    found.replays *= not found.evidence.watcher.ran
+
     def explain(self) -> str:
         """The latest call's kernels, what was fused into each, and the planned memory."""
         if not self._cache:
             raise RuntimeError(f"{self._name} has nothing to explain yet. Call it once first.")
-        return self._report(self._cache[0][1], "kernels in order")
+        return self._report(self._cache[0], "kernels in order")
 
     def profile(self, /, *args: Any, **kwargs: Any) -> str:
         """`explain` for a call with these arguments, with each kernel's measured time. Nothing is trained."""
@@ -92,59 +117,122 @@ class compile:
             return self._report(found, "each kernel's median time and share", found.time_steps(arguments))
 
     def _report(self, found: Recording, subject: str, seconds: list[float] | None = None) -> str:
-        if found.built is None:
+        program = found.program
+        if program.built is None:
             return f"{self._name} has no kernels."
-        heading = f"{self._name} on {found.built.arena.device}: {subject}. [n] marks an axis that is reduced."
-        return f"{heading}\n{report(found.built, seconds)}"
+        heading = f"{self._name} on {program.arena.buffer.device}: {subject}. [n] marks an axis that is reduced."
+        return f"{heading}\n{report(program.built, seconds)}"
 
-    def _select(self, args: Any, kwargs: Any, pinned: frozenset[Buffer] = frozenset()) -> tuple[Recording, Arguments]:
-        arguments = Arguments(args, kwargs, pinned)
+    def _select(self, args: Any, kwargs: Any) -> tuple[Recording, Arguments]:
+        """The recording that serves this call: one from the cache, or else a new one."""
+        arguments = Arguments(args, kwargs, self._pinned)
         settings = (modes.taping, modes.autocast, allow_tf32.enabled, devices.resolve())
-        key, reason = (arguments.tokens, arguments.aliasing, settings), None
-        for entry in self._cache:
-            known, found = entry
-            if known != key:
+        key, reason, due = (arguments.tokens, arguments.aliasing, settings), None, []
+        for found in self._cache:
+            if found.key != key:
                 continue
-            if changed := found.misfit(arguments):
-                reason = reason or changed
-            elif arguments.tensors and not pinned.issuperset(clashes := found.clashes(arguments)):
-                return self._select(args, kwargs, pinned.union(clashes))
-            elif found.vote is None or found.vote():
-                if entry is not self._cache[0]:
-                    self._cache = [entry, *(other for other in self._cache if other is not entry)]
+            broken = found.needs.unmet(arguments.tensors)
+            if broken or (found.needs.carried and found.shares_state(arguments)):
+                broken = broken or SHARING
+                reason = reason or Reason(f"{broken.what} keeps changing", broken.line, USE_A_TENSOR, _PATIENCE)
+            elif arguments.tensors and (clashes := found.clashes(arguments)) and self._pin(clashes):
+                return self._select(args, kwargs)
+            elif found.replays and (found.vote is None or found.vote()):
+                found.replays -= 1
+                if found is not self._cache[0] or self._reasons:
+                    self._cache.remove(found)
+                    self._cache.insert(0, found)
+                    self._reasons.clear()
                 return found, arguments
             else:
-                reason = reason or "an argument or a setting on another rank"
-        if self._cache:
-            self._note(reason or self._difference(self._cache[0][0], key, args, kwargs))
-        with collector_paused():
-            found = Recording(self._function, arguments)
-        self._cache = [(key, found), *self._cache[: _MOST_RECORDINGS - 1]]
-        self.recordings += 1
-        clashes = found.clashes(arguments)
-        if pinned.issuperset(clashes) and (found.vote is None or found.vote()):
-            return found, arguments
-        return self._select(args, kwargs, pinned.union(clashes))
+                due.append(found)  # For its audit, or because another rank runs its Python.
+                if found.vote is None:
+                    break
+        if not (reason or due) and self._cache:
+            reason = self._difference(self._cache[0].key, key, args, kwargs)
+        found = self._record(key, arguments, due, reason)
+        if self._pin(found.clashes(arguments)) or not (found.vote is None or found.vote()):
+            return self._select(args, kwargs)
+        return found, arguments
 
-    def _difference(self, old: Any, new: Any, args: Any, kwargs: Any) -> str:
+    def _pin(self, clashes: list[Buffer]) -> bool:
+        """Whether any of these buffers has only now been pinned."""
+        if all(buffer in self._pinned for buffer in clashes):
+            return False
+        self._pinned = weakref.WeakSet([*self._pinned, *clashes])
+        return True
+
+    def _record(self, key: Any, arguments: Arguments, due: list[Recording], reason: Reason | None) -> Recording:
+        """Run the Python. If an older recording fits the call too, the new one is its audit, and takes its place."""
+        start, states = time.monotonic(), {old: old.evidence.generator_states() for old in due}
+        with collector_paused():
+            found = Recording(self._function, key, arguments, self._programs)
+        # With collectives, the same work here may need another plan for the sake of other ranks. Both are kept.
+        if audited := next((old for old in due if found.vote is None or old.program is found.program), None):
+            self._cache.remove(audited)
+            reason = found.evidence.audit(audited.evidence, states[audited], audited.needs.always.broken())
+            self._unexplained |= found.evidence.unexplained
+            found.replays = found.evidence.interval
+            for other in (found, *self._cache) if self._unexplained else ():
+                other.replays = 0
+        self._next_request = start + (time.monotonic() - start) / _AUDIT_SHARE
+        self._cache.insert(0, found)
+        for surplus in [other for other in self._cache if other.key == key][_FEW:] + self._cache[_MOST_RECORDINGS:][:1]:
+            self._cache.remove(surplus)
+        if self.recordings != self._programs.made:
+            self.recordings = self._programs.made
+            self._bound_memory()
+        if reason:
+            self._note(reason)
+        return found
+
+    def _bound_memory(self) -> None:
+        """Drop the least recently used recordings, once they hold too much that the latest does not need."""
+        counted: set[Any] = set()
+        total = 0
+        for place, found in enumerate(self._cache):
+            program = found.program
+            sizes: dict[Any, int] = {buffer: buffer.nbytes for buffer in (*found.reached, program.arena.buffer)}
+            sizes[program] = program.size * _BYTES_PER_WORK
+            total += sum(size for held, size in sizes.items() if held not in counted) if place else 0
+            counted.update(sizes)
+            if place >= _FEW and total > _MOST_BYTES:
+                del self._cache[place:]
+
+    def _difference(self, old: Any, new: Any, args: Any, kwargs: Any) -> Reason:
         try:
             names = list(inspect.signature(self._function).parameters)[: len(args)]
         except ValueError:
             names = []
         names += [*map(str, range(len(names), len(args))), *kwargs]
+        what = "which arguments share memory" if old[1] != new[1] else "the device, no_grad, autocast or TF32"
         for name, before, now in itertools.zip_longest(names, old[0], new[0]):
+            if before != now and not _holds_shape(now):
+                return Reason(f"the argument `{name}` keeps changing", None, USE_A_TENSOR, _PATIENCE)
             if before != now:
-                return f"the argument `{name}` (its shape, layout, dtype or value)"
-        return "which arguments share memory" if old[1] != new[1] else "the device, no_grad, autocast or TF32"
+                advice = "Pad it to a few fixed sizes, as data.LengthBatches does."
+                return Reason(f"the argument `{name}` keeps changing its shape", None, advice, _PATIENCE_WITH_SHAPES)
+        return Reason(f"{what} keeps changing", None, "Keep it fixed.", _PATIENCE)
 
-    def _note(self, reason: str) -> None:
-        self._reasons[reason] += 1
-        if self._reasons[reason] == _WARN_AFTER:
-            warnings.warn(
-                f"md.compile keeps recording {self._name} again, because {reason} keeps changing. That is slow. "
-                "Keep it fixed, or pass it as a float or in a tensor of one shape.",
-                stacklevel=4,
-            )
+    def _note(self, reason: Reason) -> None:
+        """Warn once, at the user's line, if the same reason has come often enough."""
+        self._reasons[reason.text] += 1
+        if self._warned or self._reasons[reason.text] < reason.patience:
+            return
+        self._warned, frame = True, sys._getframe()
+        while frame.f_back and origin(frame.f_globals.get("__name__")) is not Origin.USER:
+            frame = frame.f_back
+        file, line = reason.line or (frame.f_code.co_filename, frame.f_lineno)
+        message = (
+            f"md.compile keeps recording {self._name} again, because {reason.text} ({file}, line {line}). "
+            f"Its Python now runs at every call, which gives the eager result but is slow. {reason.advice}"
+        )
+        warnings.warn_explicit(message, UserWarning, file, line)
+
+
+def _holds_shape(token: Any) -> bool:
+    """Whether an argument's part of the key describes a tensor."""
+    return isinstance(token, tuple) and any(isinstance(part, Device) or _holds_shape(part) for part in token)
 
 
 class _Methods:

@@ -23,17 +23,14 @@ class Fingerprint(NamedTuple):
     """What a list of work does. Its `digest` leaves out which `objects` it is done to, and the values of `numbers`.
 
     There is one of `lines` for each work. `objects` are the buffers, and the settings of calls that are not plain data,
-    in order of first use. `numbers` are keyed by the work's place and the slot.
+    in order of first use. `numbers` are the launches' plain numbers and the offsets of their views, keyed by the
+    work's place and the slot.
     """
 
     digest: str
     lines: list[str]
     numbers: dict[tuple[int, int], float]
     objects: list[Any]
-
-    def other_numbers(self, other: "Fingerprint") -> list[tuple[int, int]]:
-        """Where a fingerprint with the same digest holds another number."""
-        return [place for place, number in self.numbers.items() if repr(number) != repr(other.numbers[place])]
 
 
 def fingerprint(works: Iterable[Work]) -> Fingerprint:
@@ -47,7 +44,8 @@ def fingerprint(works: Iterable[Work]) -> Fingerprint:
         operands = []
         for slot, argument in enumerate(work.arguments):
             if isinstance(argument, View):
-                operands.append((encoder.number(argument.buffer), argument.buffer.nbytes, argument.offset))
+                operands.append((encoder.number(argument.buffer), argument.buffer.nbytes))
+                numbers[place, slot] = argument.offset
             elif any(work.kernel.slots[slot].strides):
                 operands.append(argument)
             else:

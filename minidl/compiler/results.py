@@ -38,6 +38,7 @@ class Results:
     def __init__(self, recorder: Recorder, borrowed: Iterable[Buffer]) -> None:
         self._recorder = recorder
         self.buffers: dict[Buffer, None] = {}
+        self.differentiable: list[Buffer] = []  # Those whose tensors were on the tape.
         self.borrowed = {*borrowed, *(array.buffer for array, _ in recorder.late_values.values())}
 
     def is_lasting(self, buffer: Buffer) -> bool:
@@ -66,6 +67,7 @@ class Results:
             if array.buffer.memory is not None or array.buffer in self.borrowed or not array.covers_buffer():
                 array = self.copy(array)
             self.buffers[array.buffer] = None
+            self.differentiable += [array.buffer] if getattr(leaf, "requires_grad", False) else []
             return _Marked(array, isinstance(leaf, Tensor))
 
         return trees.mapped(value, mark)

@@ -6,9 +6,21 @@ from dataclasses import replace
 from typing import Any
 
 from minidl.backend.core import nodes
-from minidl.backend.core.kernel import Access, Axis, Kernel, Launch, Store, footprint, renumbered, rewritten, roots_of
-from minidl.backend.core.layout import Shape
+from minidl.backend.core.kernel import (
+    Access,
+    Axis,
+    Kernel,
+    Launch,
+    Slot,
+    Store,
+    footprint,
+    renumbered,
+    rewritten,
+    roots_of,
+)
+from minidl.backend.core.layout import Shape, extent
 from minidl.backend.core.nodes import Node
+from minidl.backend.core.scalar import argument, index_nodes
 from minidl.backend.core.view import Buffer, View
 
 MOST_NODES, MOST_OPERANDS = 400, 40  # Fusion stops here, before compile time or registers suffer.
@@ -48,6 +60,28 @@ def with_operand(work: Launch, slot: int, view: View) -> Launch:
     slots, arguments = list(work.kernel.slots), list(work.arguments)
     slots[slot], arguments[slot] = slots[slot]._replace(memory=True), view
     return Launch(replace(work.kernel, slots=tuple(slots)), arguments, work.batch)
+
+
+def with_offset(work: Launch, slot: int, view: View) -> Launch:
+    """`work` loading from `view` the offset at which one of its operands starts in its buffer."""
+    kernel, operand = work.kernel, work.arguments[slot]
+    slots, arguments, old = list(kernel.slots), [*work.arguments, view], kernel.slots[slot]
+    sizes, strides = zip(*zip(kernel.shape, old.strides, strict=True), *old.table, (1, 0), strict=True)
+    low, high = extent(sizes, strides)
+    # One more table axis, along which each element is a place where the operand could start.
+    places = operand.buffer.nbytes // operand.dtype.itemsize - (high - low) + 1
+    slots[slot], arguments[slot] = old._replace(table=(*old.table, (places, 1))), operand.moved(operand.buffer, -low)
+    index = index_nodes(argument(len(slots), view.dtype) + low)
+    slots.append(Slot(True, view.dtype, (0,) * len(kernel.shape)))
+
+    def indexed(node: Node, indices: tuple[Node, ...]) -> Node | None:
+        return nodes.load(slot, node.dtype, (*indices, *index)) if node.is_load and node.detail == slot else None
+
+    stores = tuple(
+        store._replace(indices=(*store.indices, *index)) if store.slot == slot else store
+        for store in rewritten(kernel.stores, indexed)
+    )
+    return Launch(replace(kernel, slots=tuple(slots), stores=stores), arguments, work.batch)
 
 
 def reshaped(work: Launch, axes: Sequence[Axis]) -> Launch:

@@ -14,10 +14,13 @@ from minidl.backend.core.recording import MISSING, Changes
 from minidl.backend.core.view import Buffer
 from minidl.compiler import trees
 from minidl.compiler.arguments import ALIGNMENT
-from minidl.compiler.guards import Guard, Guards, attribute, contents, key_of, same
-from minidl.compiler.recorder import Recorder, Touched, describe, own_attribute
+from minidl.compiler.guards import PLAIN, Guard, Guards, key_of, same
+from minidl.compiler.reach import Path, Reach
+from minidl.compiler.recorder import Recorder, Touched, attribute, own_attribute
 from minidl.compiler.results import Results, buffers_in, filled_in
 from minidl.tensors import Parameter, Tensor
+
+SHARING = Guard("which gradients or attributes share memory", bool)
 
 
 class _Place(NamedTuple):
@@ -50,63 +53,80 @@ class Needs:
     A replay binds the `carried` buffers as it binds arguments, so only their layouts and sharing must stay the same.
     """
 
-    def __init__(self, recorder: Recorder, stand_ins: Sequence[Tensor]) -> None:
-        always, on_change = list(recorder.guards), list(recorder.counted_guards)
-        self._of_arguments: list[tuple[int, str, Any]] = []
+    def __init__(self, recorder: Recorder, stand_ins: Sequence[Tensor], reach: Reach) -> None:
+        self._counted_guards = list(recorder.counted_guards)
+        self._of_arguments: list[tuple[int, Guard, str]] = []
         self._layouts: list[tuple[_Place, Any]] = []
         self._checked = -1
-        found = [
-            (_Place(owner, name, number), value, (isinstance(owner, Tensor) or name in touched.replaced))
-            for owner, number, touched in _owners(recorder, stand_ins)
-            for name, (value, _) in touched.found.items()
-        ]
-        found = [(place, value, moves and _can_carry(value)) for place, value, moves in found]
-        shown = [*(value for _, value, moves in found if not moves), *(guard.value for guard in always)]
+        moving = []
+        for owner, number, touched in _owners(recorder, stand_ins):
+            if not isinstance(owner, Tensor):
+                reach.follow_class(type(owner), touched.named)
+            for name in sorted(touched.named.difference(touched.found, touched.replaced)):
+                if name[0] != "_":  # A method, which an attribute could come to hide.
+                    self._counted_guards.append(Guard(_describe(owner, name), functools.partial(vars(owner).get, name)))
+            for name, value in touched.found.items():
+                if (isinstance(owner, Tensor) or name in touched.replaced) and _can_carry(value):
+                    moving.append((_Place(owner, name, number), value))
+                else:
+                    self._hold(_Place(owner, name, number), value, reach, name in touched.named)
         # A tensor that the function also reaches in another way must be the same one at every call.
-        fixed = {tensor._data.buffer for value in (*shown, *stand_ins) for tensor in _tensors_near(value)}
+        fixed = {one._data.buffer for one in (*stand_ins, *(tensor for tensor, _ in reach.tensors.values()))}
         carried: list[Buffer] = []
-        for place, value, moves in found:
-            if moves and fixed.isdisjoint(buffers_in(value)):
+        for place, value in moving:
+            if fixed.isdisjoint(buffers_in(value)):
                 self._layouts.append((place, _layout(value, carried)))
-                continue
-            shown += [value] if moves else []
-            if place.argument is not None:
-                self._of_arguments.append((place.argument, place.name, value))
             else:
-                guard = _guard(place.owner, place.name, value)
-                counted = guard.contents is None and not _is_users_class_attribute(place.owner, place.name)
-                (on_change if counted else always).append(guard)
-        for owner, touched in recorder.owners():
-            for name in sorted(touched.methods.difference(touched.replaced)):
-                on_change.append(Guard(describe(owner, name), functools.partial(vars(owner).get, name), deep=False))
-        for tensor in {id(tensor): tensor for value in shown for tensor in _tensors_near(value)}.values():
-            on_change.append(Guard(describe(tensor, "data"), functools.partial(getattr, tensor, "_data")))
-        self._always, self._on_change = Guards(always), Guards(on_change)
+                self._hold(place, value, reach, True)
         self.carried = list(dict.fromkeys(carried))
         self._sharing = _sharing(carried)
         # Gradients are replaced only by counted writes, so while there are none, they need no second look.
         self._counted = all(isinstance(place.owner, Tensor) and place.argument is None for place, _ in self._layouts)
         self._found: tuple[int, list[weakref.ref[Buffer]]] = (-1, [])
 
-    def unmet(self, tensors: Sequence[Tensor]) -> str | None:
+    def _hold(self, place: _Place, value: Any, reach: Reach, named: bool) -> None:
+        """Guard an attribute. One that was not `named`, but only met in a walk over all, matters less."""
+        owner, name, number = place
+        line = reach.names.lines.get(name)
+        getter = functools.partial(getattr, owner, name, MISSING)  # It runs no Python.
+        if name == "__dict__":
+            getter, value = functools.partial(operator.eq, vars(owner).keys(), value), True
+        elif hasattr(type(owner), "__getattr__"):
+            getter = functools.partial(attribute, owner, name)
+        guard = Guard(_describe(owner, name), getter, value, line)
+        if number is None:
+            self._counted_guards.append(guard)
+        else:
+            self._of_arguments.append((number, guard, name))
+        if type(value) not in PLAIN and (named or line or reach.names.reflective or isinstance(value, Tensor)):
+            guarded = bool(line) or name[0] != "_" or isinstance(value, Tensor | tuple | list | dict | set)
+            reach.follow(value, Path(guard.what.strip("`"), line, name if line else None, guarded))
+
+    def add(self, reach: Reach, recorder: Recorder) -> None:
+        """Take the guards of all that was reached."""
+        for tensor, path in reach.tensors.values():
+            self._counted_guards.append(Guard(f"`{path.text}.data`", functools.partial(getattr, tensor, "_data")))
+        self.always, self._on_change = Guards([*recorder.guards, *reach.guards]), Guards(self._counted_guards)
+
+    def unmet(self, tensors: Sequence[Tensor]) -> Guard | None:
         """What is no longer as it was recorded, or None."""
-        if broken := self._always.broken():
-            return broken.change()
+        if broken := self.always.broken():
+            return broken
         if self._checked != (count := Changes.count):
             if broken := self._on_change.broken():
-                return broken.change()
+                return broken
             self._checked = count
-        for number, name, value in self._of_arguments:
-            if getattr(tensors[number], name) is not value:
-                return f"an argument's {name.strip('_')}"
+        for number, guard, name in self._of_arguments:
+            if getattr(tensors[number], name) is not guard.value:
+                return guard
         if not self._layouts or self._found[0] == count:
             return None
         buffers: list[Buffer] = []
         for place, expected in self._layouts:
             if _layout(place.value(tensors), buffers) != expected:
-                return describe(place.owner, place.name)
+                return Guard(_describe(place.owner, place.name), bool)
         if _sharing(buffers) != self._sharing:
-            return "which gradients or attributes share memory"
+            return SHARING
         if self._counted:
             self._found = count, [*map(weakref.ref, dict.fromkeys(buffers))]
         return None
@@ -119,19 +139,9 @@ class Needs:
         return list({buffer: None for place, _ in self._layouts for buffer in buffers_in(place.value(tensors))})
 
 
-def _guard(owner: Any, name: str, value: Any) -> Guard:
-    """A guard that an attribute is still `value`. Its getter runs no Python if that can be helped."""
-    if name == "__dict__":
-        return Guard(describe(owner, name), functools.partial(operator.eq, vars(owner).keys(), value), True)
-    if hasattr(type(owner), "__getattr__"):
-        return Guard(describe(owner, name), functools.partial(attribute, owner, name), value)
-    return Guard(describe(owner, name), functools.partial(getattr, owner, name, MISSING), value)
-
-
-def _is_users_class_attribute(owner: Any, name: str) -> bool:
-    """Whether an attribute comes from a class on which the user may set it, unseen."""
-    homes = [kind for kind in type(owner).__mro__[:-1] if name in vars(kind) and name != "__dict__"]
-    return bool(homes) and not homes[0].__module__.startswith("minidl.") and own_attribute(owner, name) is MISSING
+def _describe(owner: Any, name: str) -> str:
+    kind = type(owner).__name__
+    return f"which attributes {kind} has" if name == "__dict__" else f"`{kind}.{name.strip('_')}`"
 
 
 def _can_carry(value: Any) -> bool:
@@ -140,12 +150,6 @@ def _can_carry(value: Any) -> bool:
     return 0 < len(tensors) == len(buffers_in(value)) and not any(
         isinstance(one, Parameter) or one.requires_grad or one._data.buffer.address % ALIGNMENT for one in tensors
     )
-
-
-def _tensors_near(value: Any) -> list[Tensor]:
-    """`value` if it is a tensor, else the tensors one level inside it."""
-    inside = value if isinstance(value, tuple) else contents(value) or (value,)
-    return [one for one in inside if isinstance(one, Tensor)]
 
 
 def _layout(value: Any, buffers: list[Buffer]) -> Any:
@@ -167,38 +171,69 @@ def _sharing(buffers: Sequence[Buffer]) -> list[int]:
 class Effects:
     """The attributes that a recording set: to fixed values, or to tensors that each replay makes anew.
 
-    `kept` buffers hold gradients that stay in the plan's memory, which is safe because `.grad` hands out copies.
+    Attributes:
+        kept: The buffers of gradients that stay in the plan's memory, which is safe because `.grad` hands out copies.
+            Each maps to the ids of its leaves.
+        values: All that it set.
+        stored: Where the Python stored one of its tensors, which no replay can repeat. The first run fills those in.
     """
 
-    def __init__(self, recorder: Recorder, stand_ins: Sequence[Tensor], results: Results) -> None:
+    def __init__(
+        self, recorder: Recorder, stand_ins: Sequence[Tensor], results: Results, reach: Reach, returned: Any
+    ) -> None:
         self._fixed: list[tuple[Any, str, Any]] = []
         self._fresh: list[tuple[_Place, Any]] = []
         self._applied = -1
-        self.kept: set[Buffer] = set()
+        self.values: list[Any] = []
         # A later call may write into an attribute's tensor, and that must not change what this one returned.
         results.borrowed.update(results.buffers)
         gradients = []
         for owner, number, touched in _owners(recorder, stand_ins):
             for name in touched.replaced:
-                value, (found, _) = own_attribute(owner, name), touched.found.get(name, (None, None))
+                value, found = own_attribute(owner, name), touched.found.get(name)
                 if name in touched.found and same(value, found):
                     continue
+                self.values += [] if isinstance(owner, Tensor) else [value]
                 if number is None and all(map(results.is_lasting, buffers_in(value))):
                     self._fixed.append((owner, name, value))
                 elif number is None and isinstance(owner, Tensor) and not owner._grad_seen and found is None:
                     gradients.append((owner, name, value))
                 else:
                     self._fresh.append((_Place(owner, name, number), results.template(value, keep_lasting=True)))
-
-        def keep(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor) and not results.is_lasting(leaf._data.buffer):
-                taken = leaf._data.buffer in results.borrowed or leaf._data.buffer in results.buffers
-                leaf = Tensor(results.copy(leaf._data)) if taken else leaf
-                self.kept.add(leaf._data.buffer)
-            return leaf
-
-        self._fixed += [(owner, name, trees.mapped(value, keep)) for owner, name, value in gradients]
+        self._find_stored(recorder, results, reach, [returned, *self.values])
+        self.kept: dict[Buffer, tuple[int, ...]] = {}
+        self._gradients: list[Tensor] = []
+        for owner, name, value in gradients:
+            self._fixed.append((owner, name, trees.mapped(value, functools.partial(self._keep, results, owner))))
         self._columns = [[entry[column] for entry in self._fixed] for column in range(3)]
+
+    def _find_stored(self, recorder: Recorder, results: Results, reach: Reach, given_away: list[Any]) -> None:
+        reach.names.reflective = True  # Whoever is given an object may read any part of it.
+        for leaf in trees.leaves(given_away):
+            if not isinstance(leaf, Tensor):
+                reach.follow(leaf, Path(f"a {type(leaf).__name__}", recorder.watcher.line))
+        self._stored, self.stored = [], None
+        for key, (tensor, path) in list(reach.tensors.items()):
+            buffer = tensor._data.buffer
+            if buffer.memory is None and (buffer in recorder.written or buffer in results.borrowed):
+                self._stored.append((tensor, results.template(tensor)))
+                self.stored = path
+                del reach.tensors[key]
+
+    def _keep(self, results: Results, leaf: Tensor, part: Any) -> Any:
+        if not isinstance(part, Tensor) or results.is_lasting(part._data.buffer):
+            return part
+        taken = part._data.buffer in results.borrowed or part._data.buffer in results.buffers
+        array = results.copy(part._data) if taken else part._data
+        self.kept[array.buffer] = (*self.kept.get(array.buffer, ()), id(leaf))
+        self._gradients.append(Tensor(array))
+        return self._gradients[-1]
+
+    def keep_in(self, buffers: Sequence[Buffer]) -> None:
+        """Let the gradients be in a program's buffers, one for each of `kept`."""
+        moves = dict(zip(self.kept, buffers, strict=True))
+        for gradient in self._gradients:
+            gradient._data = gradient._data.moved(moves[gradient._data.buffer])
 
     def apply(self, tensors: Sequence[Tensor], fresh: dict[Buffer, Buffer]) -> None:
         """Leave Python's state as the recorded call did."""
@@ -208,6 +243,9 @@ class Effects:
                 for owner, name, value in self._fixed:
                     if not same(own_attribute(owner, name), value):
                         recording.write(owner, name, value)
+            while self._stored:
+                tensor, template = self._stored.pop()
+                Tensor.__init__(tensor, filled_in(template, fresh)._data)
         for place, template in self._fresh:
             recording.write(place.holder(tensors), place.name, filled_in(template, fresh))
         self._applied = Changes.count

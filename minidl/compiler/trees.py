@@ -13,7 +13,8 @@ def branches(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(tree, dict):
         return tree.items()
     if hasattr(type(tree), "__dataclass_fields__") and not callable(tree):
-        return [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
+        fields = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+        return {**fields, **getattr(tree, "__dict__", {})}.items()
     return None
 
 

@@ -29,6 +29,9 @@ class _Ballot:
             self._used = next(_turns)
         return chosen
 
+    def common(self, offers: list[int]) -> set[int]:
+        return set(offers).intersection(*self._ranks.exchange("the choice of a compiled plan", offers))
+
 
 def _vote(ranks: Ranks, used: int) -> bool:
     """Whether all ranks offer this recording. Each offers its latest first, so one that any has passed is out."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from minidl.autograd import scaling, tape
 from minidl.autograd.modes import no_grad
-from minidl.backend.core import recording
+from minidl.backend.core import recording, severed
 from minidl.backend.core.array import filled
 from minidl.backend.core.compute import Table, compute
 from minidl.backend.core.dtypes import DType
@@ -115,6 +116,12 @@ def _start(name: str, output: Tensor, gradient: Tensor | None) -> tuple[tape.Edg
         raise RuntimeError(
             f"{name} needs a tensor computed from one with requires_grad=True. This one was not, or it was computed "
             "under md.no_grad() or returned by a compiled function."
+        )
+    if compiled := severed.take(output.data.buffer):
+        warnings.warn(
+            f"{compiled} gets no gradient from {name}, because the results of md.compile are detached. Compile the "
+            "whole step, backward included. If it is not meant to learn, call it under md.no_grad().",
+            stacklevel=4 if name == "backward" else 3,
         )
     if gradient is not None:
         _check_gradient(name, output, gradient)

@@ -12,7 +12,7 @@ from minidl.autograd.modes import modes
 from minidl.autograd.observing import composite
 from minidl.autograd.tape import Edge
 from minidl.backend import devices
-from minidl.backend.core import dtypes, layout, recording
+from minidl.backend.core import dtypes, layout, recording, severed
 from minidl.backend.core.array import Array, from_host
 from minidl.backend.core.compute import identity
 from minidl.backend.core.dtypes import DType
@@ -136,6 +136,8 @@ class Tensor(Methods):
 
     def detach(self) -> Tensor:
         """A tensor that shares these elements, and through which no gradient flows."""
+        if severed.marks and not self._requires_grad:
+            severed.take(self._data.buffer)
         return Tensor(self._data)
 
     def clone(self) -> Tensor:

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from minidl.autograd.modes import autocast, no_grad
-from minidl.backend.core import dtypes, recording
+from minidl.backend.core import dtypes
 from minidl.backend.core.array import Array
-from minidl.compiler import compile
 from minidl.costs.reports import Report, listening
 from minidl.data.parts import first
 from minidl.modules.module import Module
@@ -91,8 +90,7 @@ def measure(learner: Learner, x: Any, y: Any, needs_prediction: bool) -> Outcome
     token = shown.set(pairs)
     try:
         with autocast(learner.precision), listening() as reports:
-            # A compiled function inside a recording has the values that it names watched.
-            loss = (compile(learner.loss) if recording.current.recorder else learner.loss)(x, y)
+            loss = learner.loss(x, y)
     finally:
         shown.reset(token)
     if not isinstance(loss, Tensor) or loss.size != 1:

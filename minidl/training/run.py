@@ -132,6 +132,7 @@ class Run:
                 module.train()
         if not position.batches:
             self.steps.tally.reset()
+        self.steps.audit()
         gathered = 0
         for batch, last in self.batches.shuffled((position.seed, position.epoch), position.batches):
             gathered += 1

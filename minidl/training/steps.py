@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from minidl.autograd.modes import autocast
@@ -53,6 +52,10 @@ class TrainingSteps:
             pair = step(self._ranks.own_rows(batch))
         if pair is not None:
             self.tally.add_outside(pair)
+
+    def audit(self) -> None:
+        """Have the next steps check that their Python still does the same."""
+        _audit(self._steps.values())
 
     def _make(self, size: int | None, first: bool, update: bool) -> Callable[..., Any]:
         def training_step(batch: Parts | None = None) -> Any:
@@ -124,7 +127,11 @@ class EvaluationSteps:
 
     def __init__(self, learner: Learner, inputs: Inputs, tally: Tally, compiles: bool) -> None:
         self._learner, self.inputs, self.tally = learner, inputs, tally
-        self.evaluate, self.predict = (_by_length(one) if compiles else one for one in (self._evaluate, self._predict))
+        self.evaluate, self.predict = (compile(one) if compiles else one for one in (self._evaluate, self._predict))
+
+    def audit(self) -> None:
+        """Have the next evaluation check that its Python still does the same."""
+        _audit([self.evaluate])
 
     def _evaluate(self, batch: Parts) -> Any:
         x, y = self.inputs.batch(batch, None, training=False)
@@ -136,7 +143,7 @@ class EvaluationSteps:
             return each(widened, objective.call(self._learner.model, x))
 
 
-def _by_length(step: Callable[[Parts], Any]) -> Callable[[Parts], Any]:
-    """`step`, compiled apart for each batch length. Each data set ends in another, and that deserves no warning."""
-    compiled = functools.lru_cache(maxsize=8)(lambda rows: compile(step))
-    return lambda batch: compiled(len(next(iter(batch.values()))))(batch)
+def _audit(steps: Iterable[Any]) -> None:
+    for step in steps:
+        if isinstance(step, compile):
+            step.audit()

@@ -7,7 +7,7 @@ import functools
 import numbers
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,6 +16,7 @@ import numpy as np
 from minidl import costs, optim
 from minidl.autograd.modes import no_grad
 from minidl.backend.core import dtypes, recording
+from minidl.data.lengths import LengthBatches
 from minidl.data.parts import Parts, each
 from minidl.distributed import Group
 from minidl.functional.inputs import require_number
@@ -117,7 +118,7 @@ class Trainer(recording.Watched):
         return self._ranks.group
 
     def loss(self, x: Any, y: Any) -> Tensor:
-        """A batch's loss: `cost(model(x), y)`, where a tuple's members become  Override it freely."""
+        """A batch's loss: `cost(model(x), y)`, where a tuple's members become arguments. Override it freely."""
         if self.cost is None:
             raise ValueError("This Trainer has no cost. Pass one, or override Trainer.loss(x, y).")
         if y is None and isinstance(self.cost, costs.Cost):
@@ -209,7 +210,10 @@ class Trainer(recording.Watched):
         step = self._evaluation_steps_for(inputs).predict
         with no_grad(), in_mode(False, self.model):
             outputs = [each(Tensor.numpy, step(batch)) for batch in batches]
-        return tuple(map(np.concatenate, zip(*outputs))) if isinstance(outputs[0], tuple) else np.concatenate(outputs)
+        order = np.argsort(np.concatenate(x.rows())) if isinstance(x, LengthBatches) else slice(None)
+        if isinstance(outputs[0], tuple):
+            return tuple(_joined(parts)[order] for parts in zip(*outputs))
+        return _joined(outputs)[order]
 
     @property
     def _has_own_loss(self) -> bool:
@@ -224,6 +228,7 @@ class Trainer(recording.Watched):
     def _evaluate(self, inputs: Inputs, batches: Iterable[Parts]) -> dict[str, float]:
         steps = self._evaluation_steps_for(inputs)
         steps.tally.reset()
+        steps.audit()
         with no_grad(), in_mode(False, self.model, self.cost):
             for batch in batches:
                 if (pair := steps.evaluate(self._ranks.own_rows(batch))) is not None:
@@ -279,6 +284,15 @@ class Trainer(recording.Watched):
                 "Give it [*model.parameters(), *cost.parameters()].",
                 stacklevel=3,
             )
+
+
+def _joined(outputs: Sequence[np.ndarray]) -> np.ndarray:
+    if len(shapes := {one.shape[1:] for one in outputs}) > 1:
+        raise ValueError(
+            f"predict joins the batches' outputs, but their rows have the shapes {sorted(shapes)[:3]}. "
+            "Pad all sequences to one length, or predict a batch at a time."
+        )
+    return np.concatenate(outputs)
 
 
 def _count(name: str, value: Any, least: int) -> int:

@@ -87,8 +87,7 @@ def test_shapes_dtypes_layouts_and_plain_values_each_get_a_recording(device):
             yield [total(x), total(x[:2]), total(x.astype("float64")), total(x.T), total(x[::-1])]
             yield [total(x, 1), total(x, None), total(x, name="max")]
 
-    with pytest.warns(UserWarning, match="the argument `x`"):
-        assert as_eager(scenario) == 8
+    assert as_eager(scenario) == 8
 
 
 def test_equal_values_of_different_types_are_told_apart():

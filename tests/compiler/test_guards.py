@@ -337,7 +337,7 @@ def test_no_grad_and_autocast_around_the_call_apply_inside(device):
         with md.no_grad():
             assert (run(x)[0].dtype.name, run(x)[1]) == ("float32", False)
         assert (run(x)[0].dtype.name, run(x)[1]) == ("float32", True)
-    assert run.recordings == 3
+    assert run.recordings == 2  # With and without the tape, the work is the same.
 
 
 def test_the_default_device_is_followed(gpu):
@@ -348,16 +348,14 @@ def test_the_default_device_is_followed(gpu):
 
 
 @pytest.mark.filterwarnings("ignore:md.compile keeps recording")
-def test_the_cache_is_bounded_and_keeps_what_is_in_use(device):
-    work, sizes = md.compile(lambda x, shift: (x @ x + shift) @ x), []
-    x = md.ones((16, 16))
-    for shift in range(1, 31):
-        assert (work(x, shift)[0, 0].item(), work(x, 0)[0, 0].item()) == (256 + 16 * shift, 256)
-        if shift in (15, 30):
-            gc.collect()
-            sizes.append(md.memory_stats()["allocated"])
-    assert (work.recordings, sizes[0]) == (31, sizes[1])
-    work(x, 1)
+def test_the_cache_is_bounded_by_memory_and_keeps_what_is_in_use(device, monkeypatch):
+    monkeypatch.setattr("minidl.compiler.compiled._MOST_BYTES", 0)
+    work = md.compile(lambda x: (x + 1).sum())
+    for size in range(2, 32):
+        assert (work(md.ones((size,))).item(), work(md.ones((1,))).item()) == (2 * size, 2)
+    assert work.recordings == 31
+    gc.collect()
+    work(md.ones((2,)))
     assert work.recordings == 32
 
 
@@ -383,12 +381,12 @@ def test_training_and_evaluation_with_short_last_batches_do_not_warn():
     assert predict.recordings == 4
 
 
-def test_other_python_runs_only_while_recording(capsys):
+def test_other_python_runs_only_while_recording_and_auditing(capsys):
     @md.compile
     def noisy(x):
         """Prints."""
         print(x.shape)
 
-    for _ in range(3):
+    for _ in range(9):
         noisy(md.ones((2,)))
-    assert (capsys.readouterr().out, noisy.__name__, noisy.__doc__) == ("(2,)\n", "noisy", "Prints.")
+    assert (capsys.readouterr().out, noisy.__name__, noisy.__doc__) == ("(2,)\n" * 2, "noisy", "Prints.")

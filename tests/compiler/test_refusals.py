@@ -1,8 +1,7 @@
 """What cannot be replayed raises, names the fix, and changes nothing."""
 
-import argparse
 import gc
-import random
+import queue
 
 import numpy as np
 import pytest
@@ -10,8 +9,6 @@ from compiler.twice import as_eager, batch, gradients, network, state, training
 
 import minidl as md
 from minidl import modules as nn, optim
-
-COUNT = 0
 
 
 @pytest.mark.parametrize(
@@ -46,67 +43,18 @@ def test_stepping_a_schedule_setting_the_rate_or_seeding():
     assert (optimizer.lr, md.random_state.state_dict()["seed"]) == (0.5, 0)
 
 
-def test_replacing_a_watched_tensor_is_refused_and_the_old_one_stays(device):
-    total = md.ones(())
-    shadow, args, losses, module = {"a": total}, argparse.Namespace(best=total), [total], nn.Identity()
-    module.history = [total]
-
-    def rebind(x):
-        nonlocal total
-        total = total + x
-
-    def set_field(x):
-        args.best = md.minimum(args.best, x)
-
-    for function, name in [
-        (rebind, "`total`"),
-        (set_field, "`args.best`"),
-        (lambda x: shadow.update(a=shadow["a"] + x), r"`shadow\['a'\]`"),
-        (lambda x: losses.append(x * 2), "`losses`"),
-        (lambda x: module.history.append(x * 2), "`Identity.history`"),
-    ]:
-        with pytest.raises(RuntimeError, match=f"changes {name}.*copy_"):
-            md.compile(function)(md.ones(()))
-    assert [one.item() for one in (total, args.best, *shadow.values(), *losses, *module.history)] == [1] * 5
-
-
-def test_counting_in_a_global(monkeypatch):
-    monkeypatch.setitem(globals(), "COUNT", 0)
-
-    @md.compile
-    def count():
-        global COUNT
-        COUNT += 1
-
-    with pytest.raises(RuntimeError, match="changes `COUNT`"):
-        count()
-
-
 def test_changing_a_container_argument():
     with pytest.raises(RuntimeError, match="among its arguments"):
         md.compile(lambda totals, x: totals.update(loss=x + 1))({}, md.ones(()))
 
 
-def test_drawing_from_pythons_or_numpys_generators():
-    own, module, settings = np.random.default_rng(0), nn.Identity(), {"chance": random.Random(0)}
-    module.generator = np.random.RandomState(0)
-    for draw in (
-        lambda: random.random(),
-        lambda: np.random.beta(1, 1),
-        lambda: own.normal(),
-        lambda: module.generator.rand(),
-        lambda: settings["chance"].random(),
-    ):
-        with pytest.raises(RuntimeError, match=r"Use md\.rand"):
-            md.compile(draw)()
-
-
-def test_a_tensor_that_escapes_has_no_values(device):
-    outer = {"inner": []}
-    md.compile(lambda x: outer["inner"].append(x * 2))(md.ones((2,)))
+def test_a_tensor_that_escapes_unseen_has_no_values(device):
+    hidden = queue.SimpleQueue()
+    md.compile(lambda x: hidden.put(x * 2))(md.ones((2,)))
+    escaped = hidden.get()
     for use in (md.Tensor.numpy, lambda x: x + 1, md.compile(lambda x: x + 1)):
         with pytest.raises(RuntimeError, match="Return it from the compiled function"):
-            use(outer["inner"][0])
+            use(escaped)
 
 
 def test_gradients_do_not_flow_into_work_done_outside(device):

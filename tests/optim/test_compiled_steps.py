@@ -11,9 +11,9 @@ X, LABELS = normal(6, 4).astype(np.float32), np.array([0, 1, 2, 2, 1, 0])
 
 
 def run(compiled, kind, make_cost=costs.CrossEntropy, scaled=False):
-    """The weights and their averages after six steps, and how often the step's Python ran."""
+    """The weights and their averages after six steps, and how often the step was recorded."""
     md.seed(0)
-    model, cost, calls = nn.Linear(4, 3), make_cost(), iter(range(100))
+    model, cost = nn.Linear(4, 3), make_cost()
     optimizer, ema = kind(model.parameters(), lr=0.01), optim.EMA(model, 0.5)
     scaler, schedule = (
         optim.LossScaler(growth_interval=2, enabled=scaled),
@@ -21,7 +21,6 @@ def run(compiled, kind, make_cost=costs.CrossEntropy, scaled=False):
     )
 
     def step(x, y):
-        next(calls)
         optimizer.zero_grad()
         scaler.scale(cost(md.tanh(model(x)), y)).backward()
         scaler.unscale(optimizer)
@@ -38,7 +37,7 @@ def run(compiled, kind, make_cost=costs.CrossEntropy, scaled=False):
             md.save("run.h5", model, optimizer, {"scaler": scaler, "ema": ema})
         if number == 2:
             md.load("run.h5", model, optimizer, {"scaler": scaler, "ema": ema})
-    return [*model.parameters(), *ema.averages.values(), scaler.get_scale()], next(calls)
+    return [*model.parameters(), *ema.averages.values(), scaler.get_scale()], compiled and step.recordings
 
 
 @pytest.mark.parametrize(

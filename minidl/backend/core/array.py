@@ -144,7 +144,10 @@ def from_host(values: Any, device: Device, dtype: DTypeLike | None = None) -> Ar
         array = device.empty(layout.as_shape(host.shape), dtypes.as_dtype(host.dtype))
         if host.size:
             device.upload(array.buffer, 0, np.ascontiguousarray(host).reshape(-1).view(np.uint8))
-    return array if recording.current.recorder is None else array.copy()
+    if recording.current.recorder is None:
+        return array
+    recording.current.recorder.constants[array.buffer] = host.tobytes()
+    return array.copy()
 
 
 def filled(device: Device, shape: Shape, value: float, dtype: DType, strides: Shape | None = None) -> Array:

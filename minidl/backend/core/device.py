@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from minidl.backend.core import layout, recording
+from minidl.backend.core import layout, recording, severed
 from minidl.backend.core.call import Call, Work
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.kernel import Launch
@@ -130,6 +130,8 @@ class Device(ABC):
 
 def launch(device: Device, *works: Work) -> None:
     """Run, or record, one call or several kernels that are independent of each other."""
+    if severed.marks:
+        severed.spread(works)
     for work in works:
         if isinstance(work, Launch):  # Spelled out, because making the list of outputs takes longer than this.
             for slot in work.kernel.written:

@@ -14,11 +14,22 @@ from minidl.backend.core.view import Buffer, View
 MISSING: Any = object()
 
 
+class Ballot(Protocol):
+    """Asks the other processes about one recording. All ask at the same point, and get the same answer."""
+
+    def __call__(self) -> bool:
+        """Whether all will replay it. It is asked last, and binds."""
+
+    def common(self, offers: list[int]) -> set[int]:
+        """The numbers that all offer."""
+
+
 class Recorder(Protocol):
     """What the lower layers may tell a recording."""
 
     draws: int  # How many random draws it has recorded.
-    vote: Callable[[], bool] | None  # Asks other processes whether all will replay it. It is called last, and binds.
+    vote: Ballot | None
+    constants: dict[Buffer, bytes]  # The buffers that were filled from the host for it, and with what.
 
     def add(self, device: Any, works: Sequence[Work]) -> None:
         """Take work in place of running it."""
