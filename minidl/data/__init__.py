@@ -7,10 +7,12 @@ from minidl.data.datasets import Splits, class_names, digits, load
 from minidl.data.idx import read_idx
 from minidl.data.images import Images, read_images
 from minidl.data.layouts import as_images
+from minidl.data.lengths import LengthBatches
 
 __all__ = [
     "Augment",
     "Images",
+    "LengthBatches",
     "Splits",
     "as_images",
     "class_names",

@@ -11,6 +11,7 @@ from minidl.backend.core.array import from_host
 from minidl.backend.core.device import Device
 from minidl.backend.core.dtypes import DType
 from minidl.data.columns import Column
+from minidl.data.lengths import LengthBatches
 from minidl.data.parts import Parts, common_length, parts_of
 from minidl.tensors import Tensor
 from minidl.tensors.joining import concatenate
@@ -31,7 +32,7 @@ class IterableBatches:
         """Each batch, in the iterable's own order, and whether it is the last."""
         source = self._source if isinstance(self._source, Iterable) else self._source()
         held: list[Parts] = []
-        for batch in source:
+        for batch in source.epoch(key) if isinstance(source, LengthBatches) else source:
             held.append(self._uploaded(batch))
             if len(held) > 2:
                 yield held.pop(0), False
