@@ -22,9 +22,14 @@ def log_softmax(x: Tensor, dim: int | None = None) -> Tensor:
     return _along("LogSoftmax", x, dim, logarithm=True)
 
 
-def _softmax(x: Scalar, logarithm: bool) -> Scalar:
+def _softmax(x: Scalar) -> Scalar:
     top, total = softmax_of(x)
-    return (x - top - log(total) if logarithm else fast_exp(x - top) * (1 / total)).astype(x.dtype)
+    return (fast_exp(x - top) * (1 / total)).astype(x.dtype)
+
+
+def _log_softmax(x: Scalar) -> Scalar:
+    top, total = softmax_of(x)
+    return (x - top - log(total)).astype(x.dtype)
 
 
 def _along(layer: str, x: Tensor, dim: int | None, logarithm: bool) -> Tensor:
@@ -33,4 +38,5 @@ def _along(layer: str, x: Tensor, dim: int | None, logarithm: bool) -> Tensor:
         return _along(layer, x.reshape(1), dim, logarithm).reshape(())
     if dim is None and x.ndim > 2:
         raise ValueError(f"{layer} needs to know its axis in the shape {x.shape}. Pass dim=1 for channels, or dim=-1.")
-    return evaluate(_softmax, (x, logarithm), (layout.as_axis(-1 if dim is None else dim, x.ndim),), fused=True)
+    axis = layout.as_axis(-1 if dim is None else dim, x.ndim)
+    return evaluate(_log_softmax if logarithm else _softmax, (x,), (axis,), fused=True)
