@@ -16,6 +16,8 @@ STATISTICS = 32  # Channels that have running statistics.
 class Writer:
     """Applies random operations to a growing list of tensors."""
 
+    most_steps = 20
+
     def __init__(self, chance, values, weights, statistics, number, halves):
         self.statistics = statistics
         self.chance, self.values, self.weights, self.number, self.halves = chance, values, weights, number, halves
@@ -183,16 +185,38 @@ class Writer:
             target.copy_(self.partner(target))
         return whole
 
+    def chain(self, x):
+        """Each link reads the last twice, so anything that is copied along with it doubles."""
+        x = md.sigmoid(x)
+        for _ in range(self.chance.choice([3, 30, 90])):
+            x = x * (1 - x)
+        return x
+
+    def empty(self, x):
+        """A sum or a product over an axis with no elements."""
+        none = md.broadcast_to(x, (1, *x.shape))[:0]
+        if self.chance.random() < 0.5:
+            return (none * self.partner(x)).sum(0) + self.gather(x).mean()
+        return x + (none.reshape(0, x.size).T @ self.weight((0, 1))).reshape(x.shape)
+
+    def unrolled(self, x):
+        """A recurrent cell in a Python loop."""
+        inputs, weight = x.reshape(1, -1)[:, :4], self.weight((min(x.size, 4),) * 2)
+        hidden = inputs
+        for _ in range(self.chance.choice([2, self.most_steps])):
+            hidden = md.tanh(hidden @ weight / 8 + inputs)
+        return hidden
+
     def extend(self, count, taping):
         self.taping = taping
         operations = [self.unary, self.binary, self.view, self.reduce] * 3 + [self.write] * (2 if taping else 8)
         operations += [self.softmax, self.product, self.product, self.window, self.gather, self.dropout, self.cast]
-        operations += [self.normalise, self.block, self.half_products]
+        operations += [self.normalise, self.block, self.half_products, self.chain, self.empty, self.unrolled]
         for _ in range(count):
             self.values.append(self.chance.choice(operations)(self.pick()))
 
 
-def run(seed, wrap, calls=2):
+def run(seed, wrap, calls=2, parameters=0):
     """Everything that calls of program `seed` return or change, as NumPy arrays."""
     chance, numbers = random.Random(seed), np.random.default_rng(seed)
     large = seed % 10 == 9
@@ -206,19 +230,21 @@ def run(seed, wrap, calls=2):
     weights = [nn.Parameter(fresh(size)) for size in (40, 2 * math.prod(shape))]
     own, state = nn.Parameter(fresh(shape[1], 1, 1)), fresh(*shape[1:])
     statistics = [fresh(STATISTICS), md.ones((STATISTICS,), dtype)]
-    optimizer = optim.SGD([*weights, own], lr=0.01, momentum=0.5)
+    many = [nn.Parameter(fresh(1 + number % 3)) for number in range(parameters)]
+    optimizer = optim.SGD([*weights, own, *many], lr=0.01, momentum=0.5)
 
     def program(x, y, number):
         chance = random.Random(seed)
         writer = Writer(chance, [x, own, state, y, x * own], weights, statistics, number, dtype == "float64")
-        trains = chance.random() < 0.6
+        trains = chance.random() < 0.6 or bool(many)
         if trains:
             if chance.random() < 0.7:
                 optimizer.zero_grad()
             writer.extend(chance.randrange(2, 10), taping=True)
-            last = [writer.values[4], *writer.values[-2:]]
+            last = [writer.values[4], *writer.values[-2:], *many]
+            last += [writer.unrolled(last[0]) for _ in range(2 * bool(many))]
             sum(md.sin(one).mean() for one in last).backward()
-            if chance.random() < 0.6:
+            if chance.random() < 0.6 or many:
                 optimizer.step()
         with md.no_grad():
             writer.values = [one.detach() for one in writer.values]
@@ -231,12 +257,12 @@ def run(seed, wrap, calls=2):
         x = fresh(*shape) if seed % 4 else fresh(shape[0], *shape[2:], shape[1]).permute(0, 3, 1, 2)
         y = x[-1] if seed % 7 == 0 else fresh(shape[-1] + 1)[call % 2 :][: shape[-1]]
         results = step(x, y, 0.5 + call)
-        seen += [one.numpy() for one in (*results, x, y, state, own, *weights, *statistics)]
+        seen += [one.numpy() for one in (*results, x, y, state, own, *weights, *statistics, *many)]
     return seen + [one.grad.numpy() for one in (own, *weights) if one.grad is not None]
 
 
-def check(seed):
-    expected, found = run(seed, lambda function: function), run(seed, md.compile)
+def check(seed, parameters=0):
+    expected, found = (run(seed, wrap, parameters=parameters) for wrap in (lambda function: function, md.compile))
     for number, (wanted, actual) in enumerate(zip(expected, found, strict=True)):
         assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
         tolerance = 2e-4 if wanted.dtype == np.float32 else 1e-7

@@ -6,6 +6,7 @@ import pytest
 from compiler.twice import batch, training
 
 import minidl as md
+from benchmarks import growth
 from minidl import modules as nn
 from minidl.backend.cpu.device import CPUReplay
 
@@ -34,6 +35,15 @@ def test_recording_and_compiling_grow_in_proportion_to_the_layers():
     step_of(2)(*batch())  # Traces the formulas, which is done once.
     small, large = (python_calls(step_of(depth), *batch()) for depth in (4, 40))
     assert large <= 11 * small
+
+
+@pytest.mark.parametrize(("name", "size"), [("chain", 100), ("empty_axes", 40), ("parameters", 30), ("unrolled", 20)])
+def test_recording_and_compiling_grow_in_proportion_to_the_program(name, size, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINIDL_CACHE_DIR", str(tmp_path))
+    make = growth.CASES[name][0]
+    md.compile(make(2))()
+    small, large = (python_calls(md.compile(make(size * factor))) for factor in (1, 5))
+    assert large <= 6 * small
 
 
 def test_a_repeat_call_makes_few_calls_however_deep_the_model():

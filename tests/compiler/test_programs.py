@@ -1,4 +1,4 @@
-"""Seeded random programs give the same results compiled as eager. COMPILER_SEEDS=2000 tries more of them."""
+"""Seeded random programs give the same results compiled as eager. COMPILER_SEEDS=2000 tries more, and larger."""
 
 import os
 
@@ -21,6 +21,13 @@ def test_compiled_equals_eager(device, seed):
 def test_replay_survives_poisoned_memory_and_any_allowed_order(monkeypatch, seed):
     hostile.install(monkeypatch)
     programs.check(seed)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_many_parameters_and_unrolled_steps(device, monkeypatch, seed):
+    parameters, steps = (5000, 500) if MORE else (150, 60)
+    monkeypatch.setattr(programs.Writer, "most_steps", steps)
+    programs.check(seed, parameters)
 
 
 def test_the_hostile_replay_notices_a_missing_dependency(monkeypatch):

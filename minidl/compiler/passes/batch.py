@@ -4,7 +4,7 @@ from typing import Any
 
 from minidl.backend.core.call import Work
 from minidl.backend.core.kernel import Launch
-from minidl.compiler.ordering import Order, dependencies
+from minidl.compiler.ordering import Order
 from minidl.compiler.trace import Trace
 
 _SMALL = 2**18  # Elements that take less time than a launch.
@@ -15,22 +15,28 @@ def into_steps(trace: Trace) -> list[list[Work]]:
 
     Kernels that were launched together stay together, and so do the small ones that can run before any other work.
     """
-    order, rounds = Order(trace.items), _opening_rounds(trace.items)
-    steps = {place: [item] for place, item in enumerate(trace.items)}
+    order = Order(trace.items)
+    steps = {node: [trace.items[place] for place in group] for node, group in order.groups.items()}
     leaders: dict[Any, int] = {}
-    for place, item in enumerate(trace.items):
-        if isinstance(item, Launch) and (place in rounds or item.batch is not None):
-            leader = leaders.setdefault(("round", rounds[place]) if place in rounds else item.batch, place)
-            if leader != place and not order.precedes(leader, place) and not order.precedes(place, leader):
-                order.join(leader, place)
-                steps[leader] += steps.pop(place)
-    return [steps[place] for place in order]
+    for node, company in _companies(order, steps).items():
+        if company in leaders and order.join_independent(leaders[company], node):
+            steps[leaders[company]] += steps.pop(node)
+        else:
+            leaders[company] = node
+    return [steps[node] for node in order.nodes()]
 
 
-def _opening_rounds(items: list[Work]) -> dict[int, int]:
-    """For each small kernel that waits for nothing but its like, the length of the longest chain before it."""
+def _companies(order: Order, steps: dict[int, list[Work]]) -> dict[int, Any]:
+    """The batch of each node of kernels; or if it waits only for small kernels, the longest chain before it."""
     rounds: dict[int, int] = {}
-    for place, (item, earlier) in enumerate(zip(items, dependencies([[item] for item in items]), strict=True)):
-        if isinstance(item, Launch) and item.kernel.size <= _SMALL and earlier <= rounds.keys():
-            rounds[place] = max((rounds[one] + 1 for one in earlier), default=0)
-    return rounds
+    companies: dict[int, Any] = {}
+    for node, works in steps.items():
+        if not isinstance(first := works[0], Launch):
+            continue
+        small = all(work.kernel.size <= _SMALL for work in works if isinstance(work, Launch))
+        if small and all(map(rounds.__contains__, order.before[node])):
+            rounds[node] = max((rounds[one] + 1 for one in order.before[node]), default=0)
+            companies[node] = "round", rounds[node]
+        elif first.batch is not None:
+            companies[node] = first.batch
+    return companies

@@ -11,12 +11,11 @@ from minidl.backend.core.kernel import Axis, Kernel, Launch, footprint, rewritte
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.nodes import Node
 from minidl.backend.core.view import Buffer
-from minidl.compiler.ordering import Order
+from minidl.compiler.ordering import WORTH_A_BATCH, Order
 from minidl.compiler.rewriting import is_sound, rebuilt, split_axes, stored_value
 from minidl.compiler.trace import Trace, reads, writes
 
 _NEIGHBOURS = 8  # How many of a buffer's nearest users are tried, which keeps the pass linear.
-_WORTH_A_BATCH = 2**20  # Bytes that must be saved to take a kernel out of a shared launch.
 
 
 def merge_kernels(trace: Trace) -> None:
@@ -79,7 +78,7 @@ def _merged(first: Launch, second: Launch) -> Launch | None:
         spans = any(footprint(kernel.shape, strides) >= max(kernel.size, 1) for kernel, strides in sides)
         if not spans and first.accesses[number].buffer not in writes(first):
             continue
-        if (first.batch is not None or second.batch is not None) and first.kernel.bytes_of(number) < _WORTH_A_BATCH:
+        if (first.batch is not None or second.batch is not None) and first.kernel.bytes_of(number) < WORTH_A_BATCH:
             return None
         aligned = _aligned(first.kernel, mine, second.kernel, theirs)
         if aligned and (merged := _joined(Launch(aligned[0], first.arguments), Launch(aligned[1], second.arguments))):
