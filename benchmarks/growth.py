@@ -104,9 +104,8 @@ def main() -> None:
     for name in options.names or CASES:
         size = CASES[name][1]
         (short, little), (long, much) = _apart(name, size), _apart(name, 10 * size)
-        print(
-            f"| {name} | {size}, {10 * size} | {short:.2f}, {long:.2f} | {long / short:.1f} | {little:.0f}, {much:.0f} |"
-        )
+        cells = f"{size}, {10 * size} | {short:.2f}, {long:.2f} | {long / short:.1f} | {little:.0f}, {much:.0f}"
+        print(f"| {name} | {cells} |")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ def _use(name):
         pytest.skip("no GPU")
     md.set_device(name)
     md.seed(0)
-    devices.resolve().status.close_step()  # An earlier test may have stopped between a forward pass and its update.
     return md.get_device()
 
 

@@ -54,7 +54,8 @@ def no_grad() -> setting:
 def autocast(dtype: DTypeLike | None = "bfloat16") -> setting:
     """A block, or a decorator, in which matrix products and convolutions run in "bfloat16" or "float16".
 
-    "float32" or None turns it off. Weights stay float32, and float64 operands are left alone.
+    "float32" or None turns it off. Weights stay float32, and float64 operands are left alone. Under float16, sums,
+    variances, products, powers, squares and exponentials of float16 tensors are float32.
     """
     chosen = dtypes.float32 if dtype is None else dtypes.as_dtype(dtype)
     if chosen not in (*dtypes.HALVES, dtypes.float32):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from minidl.autograd.modes import setting
@@ -20,12 +20,13 @@ _clock = itertools.count()
 class Entry:
     """One application on the tape: where its inputs' gradients go, and its results' dtypes."""
 
-    __slots__ = ("dtypes", "inputs", "name", "recorded", "saved", "time", "twice")
+    __slots__ = ("dtypes", "inputs", "kept", "name", "recorded", "saved", "time", "twice")
     dtypes: list[Any]
 
     def __init__(self, name: str, inputs: list[Edge | None], twice: bool) -> None:
         self.name, self.inputs, self.twice = name, inputs, twice
         self.saved: Any = []  # The buffers that its gradients read, with their versions; None once they are freed.
+        self.kept: tuple[Any, ...] = ()  # The old values of the running statistics that it wrote.
         self.time, self.recorded = next(_clock), recording.current.recorder is not None
 
     def gradients(self, grads: list[Any], needed: tuple[bool, ...]) -> Sequence[Any]:
@@ -104,17 +105,22 @@ def backward(
     return arrived
 
 
-def _leading_to(start: Edge, wanted: Collection[Edge]) -> set[Entry]:
-    """The entries between `start` and any of `wanted`."""
+def entries_behind(edges: Iterable[Edge | None]) -> list[Entry]:
+    """All the entries that lead to `edges`, the earliest first."""
     seen: set[Entry] = set()
-    stack = [start]
+    stack = [edge for edge in edges if edge is not None]
     while stack:
         target, number = stack.pop()
         if number is not None and target not in seen:
             seen.add(target)
             stack.extend(edge for edge in target.inputs if edge is not None)
+    return sorted(seen, key=lambda one: one.time)
+
+
+def _leading_to(start: Edge, wanted: Collection[Edge]) -> set[Entry]:
+    """The entries between `start` and any of `wanted`."""
     useful: set[Entry] = set()
-    for entry in sorted(seen, key=lambda one: one.time):
+    for entry in entries_behind([start]):
         if any(edge is not None and (edge in wanted or edge[0] in useful) for edge in entry.inputs):
             useful.add(entry)
     return useful

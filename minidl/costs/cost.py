@@ -7,6 +7,7 @@ import math
 import numbers
 from typing import Any
 
+from minidl.autograd import undoing
 from minidl.backend.core import dtypes, recording
 from minidl.backend.core.array import from_host
 from minidl.backend.core.layout import Shape
@@ -18,7 +19,7 @@ from minidl.functional.inputs import require_number
 from minidl.modules.module import Module
 from minidl.tensors.creation import tensor
 from minidl.tensors.elementwise import apply
-from minidl.tensors.tensor import Tensor
+from minidl.tensors.tensor import Tensor, edges_of
 
 _REDUCTIONS = ("mean", "sum", "batchmean", "none")
 
@@ -50,6 +51,19 @@ class Cost(Module):
             listed = ", ".join(map(repr, _REDUCTIONS))
             raise ValueError(f"{type(self).__name__} has no reduction {value!r}. Use one of {listed}.")
         super().__setattr__(name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not undoing.waiting or recording.current.recorder is not None:
+            return super().__call__(*args, **kwargs)
+        # A bad label may be raised before any backward pass: on the CPU at once, and on a GPU when the loss is read.
+        try:
+            loss = super().__call__(*args, **kwargs)
+        except ValueError:
+            undoing.undo(undoing.behind(edges_of([*args, *kwargs.values()])))
+            raise
+        if isinstance(loss, Tensor) and loss.data.buffer.device.status.may_have_fault():
+            undoing.undo_if_faulty(undoing.behind(edges_of([loss])))
+        return loss
 
     def term(self, prediction: Scalar, target: Scalar) -> Scalar:
         """One element's cost. It may read attributes: a tensor broadcasts, other values are part of the kernel."""

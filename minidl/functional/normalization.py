@@ -2,6 +2,7 @@
 
 import math
 
+from minidl.autograd import undoing
 from minidl.autograd.observing import composite
 from minidl.backend.core.compute import compute, widened
 from minidl.backend.core.layout import Shape
@@ -136,13 +137,17 @@ def _by_channel(
             f"{name} needs more than one value for each channel to take statistics but got the shape {x.shape}. "
             "Use larger inputs, or running statistics in eval mode."
         )
-    if running and x.size:
-        x.data.buffer.device.status.protect(*kept)
-        blend = (momentum.data if isinstance(momentum, Tensor) else float(momentum), count / (count - 1), *running)
-        if 0 in axes:
-            return evaluate(_batch_norm, (x, weight, bias, eps, *blend), axes, out=[None, *running])[0]
+    if not running or not x.size:
+        return _standardize(x, weight, bias, axes, eps)
+    old = undoing.Kept(*kept)
+    blend = (momentum.data if isinstance(momentum, Tensor) else float(momentum), count / (count - 1), *running)
+    if 0 in axes:
+        y = evaluate(_batch_norm, (x, weight, bias, eps, *blend), axes, out=[None, *running])[0]
+    else:
         compute(_blend_means, *compute(moments_of, x.data, axis=axes), 1 / len(x), *blend, axis=(0,), out=running)
-    return _standardize(x, weight, bias, axes, eps)
+        y = _standardize(x, weight, bias, axes, eps)
+    old.hang(y._edge)
+    return y
 
 
 def _standardize(x: Tensor, weight: Tensor | None, bias: Tensor | None, axes: Shape, eps: float) -> Tensor:

@@ -68,7 +68,7 @@ class ResNet(nn.Module):
             )
 
         self.conv1, self.bn1 = convolution(in_channels, 64, 7, 2), nn.BatchNorm2d(64)
-        self.maxpool = nn.MaxPool2d(3, stride=2, padding=1)
+        self.relu, self.maxpool = nn.ReLU(), nn.MaxPool2d(3, stride=2, padding=1)
         self.layer1 = stage(64, width, 1, depths[0])
         self.layer2 = stage(width, 2 * width, 2, depths[1])
         self.layer3 = stage(2 * width, 4 * width, 2, depths[2])
@@ -78,7 +78,7 @@ class ResNet(nn.Module):
 
     def features(self, x: Tensor) -> Tensor:
         """What the classifier sees: (N, fc.in_features)."""
-        x = self.maxpool(F.relu(self.bn1(self.conv1(x))))
+        x = self.maxpool(self.relu(self.bn1(self.conv1(x))))
         x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
         return self.avgpool(x).reshape(x.shape[:2])
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from minidl.autograd import undoing
 from minidl.backend.core.array import Array, to_numpy
 from minidl.distributed.shards import shard_of
 from minidl.tensors import Tensor
@@ -48,9 +49,8 @@ def load_into(owner: str, targets: Mapping[str, Tensor], mapping: Mapping[str, A
             + "\nRename or drop entries; strict=False allows missing and extra ones."
         )
     for key, source in sources.items():
-        array = targets[key].data
-        array[...] = source
-        array.buffer.device.status.forget(array)
+        targets[key].data[...] = source
+    undoing.forget(targets[key].data for key in sources)
     return unmatched
 
 

@@ -27,6 +27,7 @@ class Module(recording.Watched):
     training: bool = True
     _buffer_names: tuple[str, ...] = ()
     _unsaved_names: frozenset[str] = frozenset()
+    _running_names: tuple[str, ...] = ()  # Buffers that move in steps too small, or too far, for 16 bits.
     _mode_after_freeze: bool | None = None  # None unless it is frozen.
 
     def __init__(self) -> None:
@@ -204,11 +205,18 @@ class Module(recording.Watched):
         return self._convert(lambda tensor: tensor.to(name))
 
     def astype(self, dtype: DTypeLike) -> Self:
-        """Convert floating parameters, gradients and buffers to `dtype`. They stay the same objects."""
+        """Convert floating parameters, gradients and buffers to `dtype`. They stay the same objects.
+
+        Running statistics stay in 32 bits or more.
+        """
         chosen = dtypes.as_dtype(dtype)
         if not dtypes.is_float(chosen):
             raise TypeError(f"A module's weights are floating, so they cannot become {chosen}. Use a float dtype.")
-        return self._convert(lambda tensor: tensor.astype(chosen) if dtypes.is_float(tensor.dtype) else tensor)
+        running = [getattr(module, name) for module in self.modules() for name in module._running_names]
+        wide = {one.data.buffer: dtypes.wide(chosen) for one in running if one is not None}
+        return self._convert(
+            lambda one: one.astype(wide.get(one.data.buffer, chosen)) if dtypes.is_float(one.dtype) else one
+        )
 
     def summary(self, input_shape: Sequence[int] | Tensor, *more: Any, dtype: DTypeLike | None = None) -> str:
         """A table of every layer's output shape and parameter count, from one pass that changes no state.

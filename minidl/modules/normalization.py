@@ -2,6 +2,8 @@
 
 from typing import ClassVar
 
+from minidl.autograd import undoing
+from minidl.backend.core import dtypes
 from minidl.backend.core.dtypes import DTypeLike
 from minidl.backend.core.layout import Shape
 from minidl.functional import normalization
@@ -82,6 +84,7 @@ class GroupNorm(_Norm):
 
 class _RunningNorm(_Norm):
     _shapes: ClassVar[dict[int, str]]  # What it takes, by number of axes.
+    _running_names = ("running_mean", "running_var")
     running_mean: Tensor | None
     running_var: Tensor | None
     num_batches_tracked: Tensor | None
@@ -104,6 +107,7 @@ class _RunningNorm(_Norm):
         super().__init__(shape, eps, affine, bias, device, dtype)
         self.num_features, self.momentum, self.affine = shape[0], momentum, bool(affine)
         self.track_running_stats = tracks
+        dtype = None if dtype is None else dtypes.wide(dtypes.as_dtype(dtype))
         self.register_buffer("running_mean", creation.zeros(shape, dtype, device) if tracks else None)
         self.register_buffer("running_var", creation.ones(shape, dtype, device) if tracks else None)
         self.register_buffer("num_batches_tracked", creation.zeros((), "int64", device) if tracks else None)
@@ -113,7 +117,7 @@ class _RunningNorm(_Norm):
         for buffer, value in ((self.running_mean, 0), (self.running_var, 1), (self.num_batches_tracked, 0)):
             if buffer is not None:
                 init.constant_(buffer, value)
-                buffer.data.buffer.device.status.forget(buffer.data)
+                undoing.forget([buffer.data])
 
     def reset_parameters(self) -> None:
         """Set the weight to 1 and the bias to 0, and reset the running statistics."""
@@ -142,7 +146,7 @@ class _BatchNorm(_RunningNorm):
         own = self.training or mean is None
         y = normalization.batch_norm(x, mean, variance, self.weight, self.bias, own, momentum, self.eps)
         if count is not None:
-            count.data.buffer.device.status.protect(count.data)
+            undoing.Kept(count.data).hang(y._edge)
             count += 1
         return y
 

@@ -10,6 +10,7 @@ from typing import Any
 from minidl.backend.core import dtypes, recording
 from minidl.backend.core.compute import compute, convert, describe
 from minidl.backend.core.device import launch
+from minidl.backend.core.operators import isfinite, where
 from minidl.backend.core.scalar import Scalar, Write
 from minidl.backend.core.status import healthy
 from minidl.distributed.shards import marked, shard_of
@@ -19,8 +20,9 @@ from minidl.optim.groups import checked_values, overwrite
 
 
 def _moving_average(average: Scalar, value: Scalar, decay: Scalar, fault: Scalar, overflow: Scalar) -> Write:
-    new = average + (1 - decay) * (value - average) if dtypes.is_float(value.dtype) else value
-    return Write(new, when=healthy(fault, overflow))
+    if dtypes.is_float(value.dtype):  # Infinities, as in a mask, have no difference.
+        value = where(isfinite(average), average + (1 - decay) * (value - average), value)
+    return Write(value, when=healthy(fault, overflow))
 
 
 class EMA:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from minidl.autograd.undoing import Journal
 from minidl.backend.core import dtypes, recording
 from minidl.backend.core.array import Array, from_host
 from minidl.backend.core.compute import compute, identity
@@ -18,7 +19,7 @@ from minidl.functional.inputs import require_number
 from minidl.optim.gradients import map_gradients, scaled_loss, with_gradients
 from minidl.optim.groups import checked_values, parameters_of
 from minidl.optim.optimizer import Optimizer
-from minidl.tensors.tensor import Tensor
+from minidl.tensors.tensor import Tensor, edge_of
 
 _LEAST_SCALE = 2.0**-24  # A run of NaN losses must not take the scale to 0, from which it could never grow.
 
@@ -84,6 +85,7 @@ class LossScaler(recording.Watched):
     ) -> None:
         self._configure(init_scale, growth_factor, backoff_factor, growth_interval)
         self.enabled, self._words = enabled, _Words(init_scale)
+        self._journal = Journal()
         self._unscaled: tuple[int, ...] = ()  # The ids of the optimizers that got this far since the last update.
         self._stepped: tuple[int, ...] = ()
 
@@ -100,7 +102,10 @@ class LossScaler(recording.Watched):
             raise TypeError(
                 f"LossScaler.scale needs a floating tensor but got {loss!r}. Pass the loss, not its item()."
             )
-        return scaled_loss(loss, self._words.on(loss.data.buffer.device)) if self.enabled else loss
+        if not self.enabled:
+            return loss
+        self._journal.add(edge_of(loss))
+        return scaled_loss(loss, self._words.on(loss.data.buffer.device))
 
     def unscale(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale, and note whether any is not finite. At most once a step."""
@@ -128,6 +133,7 @@ class LossScaler(recording.Watched):
         overflow = compute(identity, found, out=[found.buffer.device.status.overflow])
         try:
             optimizer.step()
+            self._journal.close()
         finally:
             overflow.fill(False)
         self._stepped = (*self._stepped, id(optimizer))
@@ -142,7 +148,7 @@ class LossScaler(recording.Watched):
         arrays = [*words.values.values(), words.overflow]
         settings = (float(self.growth_factor), float(self.backoff_factor), int(self.growth_interval))
         compute(_adjust_scale, *arrays, words.overflow.buffer.device.status.fault, *settings, out=arrays)
-        self._unscaled = self._stepped = ()
+        self._unscaled = self._stepped = self._journal.pairs = ()
 
     def get_scale(self) -> float:
         """The current scale. Waits for the device."""

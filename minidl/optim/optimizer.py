@@ -122,7 +122,6 @@ class Optimizer(recording.Watched):
         """Update every parameter that has a gradient. Nothing changes after a bad label or a float16 overflow."""
         launches: dict[tuple[int, Device], list[Launch]] = defaultdict(list)
         written: dict[Any, list[tuple[Array, list[Array]]]] = defaultdict(list)
-        devices: dict[Device, None] = {}
         partial_norms: list[tuple[Group, Array]] = []
         for group in self.param_groups:
             choices = recording.guard(f"a setting of {type(self).__name__}", functools.partial(self._choices, group))
@@ -130,7 +129,6 @@ class Optimizer(recording.Watched):
             for parameter in group["params"]:
                 weight, gradient = recording.read(parameter, "_data"), raw_grad(parameter)
                 device = weight.buffer.device
-                devices[device] = None
                 if gradient is None or not weight.size:
                     continue
                 if device not in numbers:
@@ -152,8 +150,6 @@ class Optimizer(recording.Watched):
         for updated in written.values():
             for weight, lowered in updated:
                 copies.mark_written(weight, lowered)
-        for device in devices:
-            device.status.close_step()
 
     def _kernels(
         self,

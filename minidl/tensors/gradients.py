@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from minidl.autograd import scaling, tape
+from minidl.autograd import scaling, tape, undoing
 from minidl.autograd.modes import no_grad
 from minidl.backend.core import recording, severed
 from minidl.backend.core.array import filled
@@ -135,6 +135,9 @@ def backward(output: Tensor, gradient: Tensor | None, retain_graph: bool) -> Non
     """Add the gradient of `output` to every leaf's."""
     # A copy, since the caller's tensor could end up as a leaf's gradient and then be changed.
     own = gradient.detach().clone() if isinstance(gradient, Tensor) else gradient
+    kept = undoing.behind([edge_of(output)])
+    undoing.undo_if_faulty(kept)
+    undoing.waiting.difference_update(kept)
     with scaling.walk():
         found = tape.backward(*_start("backward", output, own), _add, retain_graph=retain_graph)
     with no_grad():

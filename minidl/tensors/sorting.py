@@ -11,7 +11,7 @@ from minidl.backend.core.scalar import Scalar
 from minidl.tensors.indexing import along_axis
 from minidl.tensors.operation import Gradients, Like, Operation, Taped
 from minidl.tensors.selection import running_sums, stable_order
-from minidl.tensors.tensor import Tensor, require_tensor
+from minidl.tensors.tensor import Tensor, require_tensor, with_headroom
 
 _LAST = 2**63 - 1
 
@@ -65,7 +65,7 @@ def topk(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tenso
 @composite
 def cumsum(x: Tensor, axis: int | None = None) -> Tensor:
     """The running sums along `axis`; None flattens first. Bools and integers give int64."""
-    return _scan(*_along("cumsum", x, axis))
+    return _scan(*_along("cumsum", with_headroom(x), axis))
 
 
 @Operation

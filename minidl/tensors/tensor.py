@@ -14,7 +14,7 @@ from minidl.autograd.tape import Edge
 from minidl.backend import devices
 from minidl.backend.core import dtypes, layout, recording, severed
 from minidl.backend.core.array import Array, from_host
-from minidl.backend.core.compute import identity
+from minidl.backend.core.compute import identity, name_of
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.layout import Axes, Shape
 from minidl.backend.core.methods import REDUCTIONS, Methods
@@ -153,7 +153,7 @@ class Tensor(Methods):
     def prod(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """The product over `axis`. Bools and integers give int64."""
         axes = layout.as_axes(axis, self.ndim)
-        result = reductions.product(self, axes)
+        result = reductions.product(with_headroom(self), axes)
         return result if keepdims else result.squeeze(axes)
 
     def __matmul__(self, other: Any) -> Tensor:
@@ -209,6 +209,8 @@ class Tensor(Methods):
 
     @classmethod
     def _apply(cls, formula: Formula, operands: tuple[Any, ...]) -> Any:
+        if modes.autocast is not None and _outgrows(formula, operands):
+            operands = tuple(map(with_headroom, operands))
         return elementwise.evaluate(formula, operands)
 
     def _view(self, shape: Shape, strides: Shape, shift: int = 0) -> Any:
@@ -218,7 +220,7 @@ class Tensor(Methods):
         return elementwise.arranged(self)
 
     def _reduce(self, name: str, axes: Shape, *extras: Any) -> Any:
-        return elementwise.evaluate(REDUCTIONS[name], (self, *extras), axes)
+        return elementwise.evaluate(REDUCTIONS[name], (with_headroom(self) if name in _TOTALS else self, *extras), axes)
 
     def _assign(self, formula: Formula, operands: tuple[Any, ...]) -> None:
         views.assign(self, formula, operands)
@@ -234,6 +236,21 @@ class Parameter(Tensor):
         array = data._data if isinstance(data, Tensor) else data
         super().__init__(array if isinstance(array, Array) else from_host(array, devices.resolve()))
         self.requires_grad = requires_grad
+
+
+_TOTALS = ("sum", "var")
+
+
+def _outgrows(formula: Formula, operands: tuple[Any, ...]) -> bool:
+    """Whether the formula is a power, a square or an exponential, which are often summed."""
+    name = name_of(formula)
+    return name in ("power", "exp") or (name == "multiply" and operands[0] is operands[1])
+
+
+def with_headroom(x: Any) -> Any:
+    """Under float16 autocast, a float16 tensor in float32: for results that easily pass 65,504."""
+    narrow = isinstance(x, Tensor) and x.dtype == dtypes.float16
+    return x.astype(dtypes.float32) if narrow and modes.autocast is not None and modes.autocast == x.dtype else x
 
 
 def _rebuild(kind: type[Any], values: Any, device: str, requires_grad: bool) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
@@ -17,6 +16,7 @@ from minidl.costs.reports import Report, listening
 from minidl.data.parts import first
 from minidl.modules.module import Module
 from minidl.tensors.tensor import Tensor
+from minidl.training.modes import in_mode
 
 shown: ContextVar[list[tuple[Any, Any]]] = ContextVar("shown")  # What `Trainer.loss` gave its cost.
 
@@ -63,25 +63,6 @@ def sharing_ranks(cost: Any) -> int:
 def call(model: Module, x: Any) -> Any:
     """The model's output. A tuple's members are its arguments."""
     return model(*x) if isinstance(x, tuple) else model(x)
-
-
-@contextmanager
-def in_mode(training: bool, *parts: Any) -> Iterator[None]:
-    """Modules in training or eval mode for a while. Each one inside them gets its own mode back."""
-    roots = [part for part in parts if isinstance(part, Module)]
-    before = [(module, _mode(module)) for root in roots for module in root.modules()]
-    try:
-        for root in roots:
-            root.train(training)
-        yield
-    finally:
-        for module, mode in before:
-            if _mode(module) != mode:
-                setattr(module, "training" if module._mode_after_freeze is None else "_mode_after_freeze", mode)
-
-
-def _mode(module: Module) -> bool:
-    return module.training if module._mode_after_freeze is None else module._mode_after_freeze
 
 
 def measure(learner: Learner, x: Any, y: Any, needs_prediction: bool) -> Outcome:

@@ -19,7 +19,8 @@ from minidl.optim.lr_scheduler import ReduceLROnPlateau
 from minidl.training.checkpoints import Checkpoint, Position
 from minidl.training.history import record
 from minidl.training.inputs import Batches
-from minidl.training.objective import Learner, in_mode, modules_of
+from minidl.training.modes import held_still, in_mode, lock_of, warn_if_moving
+from minidl.training.objective import Learner, modules_of
 from minidl.training.ranks import Ranks
 from minidl.training.steps import TrainingSteps
 from minidl.training.watching import Health, Progress
@@ -78,9 +79,11 @@ class Run:
         position, self._hooks, self._modules = self.position, _hooks(callbacks), modules_of(self.learner).values()
         self._health = Health(self.learner, position, self.ranks, self.steps.inputs.device)
         self._begin(epochs, resume)
+        still = held_still(self.learner.model)
         with self._deferring_ctrl_c(), in_mode(True, *self._modules), setting(taping=True), ExitStack() as stack:
             self._call("on_fit_start")
             stack.callback(self._call, "on_fit_end")
+            warn_if_moving(still)
             self._progress = Progress(progress and not self.ranks.rank, position.step, self._last_step(epochs), epochs)
             stack.callback(self._progress.close)
             while position.epoch < epochs and not self.ranks.any(self.stopping) and self._train_epoch():
@@ -127,9 +130,10 @@ class Run:
         learner, position, progress, run = self.learner, self.position, self._progress, self.steps.run
         schedule = learner.scheduler if learner.schedule_every == "step" else None
         accumulate, watched, together = learner.accumulate, self._hooks["on_step_end"], self.ranks.size > 1
-        for module in self._modules:
-            if not module.training:  # A callback left eval mode on.
-                module.train()
+        with (lock := lock_of(learner.model)):
+            for module in self._modules:
+                if not module.training:  # A callback left eval mode on.
+                    module.train()
         if not position.batches:
             self.steps.tally.reset()
         self.steps.audit()
@@ -137,7 +141,8 @@ class Run:
         for batch, last in self.batches.shuffled((position.seed, position.epoch), position.batches):
             gathered += 1
             update = last or gathered == accumulate
-            run(batch, gathered == 1, update)
+            with lock:
+                run(batch, gathered == 1, update)
             if not update:
                 continue
             position.step, position.batches, gathered = position.step + 1, position.batches + gathered, 0

@@ -27,7 +27,8 @@ from minidl.training.checkpoints import Checkpoint, Position
 from minidl.training.history import History
 from minidl.training.inputs import Batches, Inputs, check_fields, fields_of
 from minidl.training.metrics import Mean, Tally, named_metrics
-from minidl.training.objective import call, in_mode, modules_of, sharing_ranks, shown
+from minidl.training.modes import in_mode, lock_of
+from minidl.training.objective import call, modules_of, sharing_ranks, shown
 from minidl.training.ranks import Ranks
 from minidl.training.run import Run
 from minidl.training.steps import EvaluationSteps, TrainingSteps
@@ -198,17 +199,18 @@ class Trainer(recording.Watched):
 
         `batch_size` and `augment`, which here only normalises, are by default those of the latest `fit`.
         """
-        inputs, batches = self._as_in_fit(x, y, batch_size, augment)
-        self._ranks.require_equal("data to evaluate", batches.settings)
-        inside_epoch = self._run is not None and self._position.batches
-        with self._evaluation_steps_for(inputs).tally.on_copies() if inside_epoch else nullcontext():
-            return self._evaluate(inputs, batches)
+        with lock_of(self.model):
+            inputs, batches = self._as_in_fit(x, y, batch_size, augment)
+            self._ranks.require_equal("data to evaluate", batches.settings)
+            inside_epoch = self._run is not None and self._position.batches
+            with self._evaluation_steps_for(inputs).tally.on_copies() if inside_epoch else nullcontext():
+                return self._evaluate(inputs, batches)
 
     def predict(self, x: Any, batch_size: int | None = None, augment: Any = None) -> Any:
         """The model's outputs in eval mode, as an array or a tuple of them. The arguments are as in `evaluate`."""
-        inputs, batches = self._as_in_fit(x, None, batch_size, augment)
-        step = self._evaluation_steps_for(inputs).predict
-        with no_grad(), in_mode(False, self.model):
+        with lock_of(self.model), no_grad(), in_mode(False, self.model):
+            inputs, batches = self._as_in_fit(x, None, batch_size, augment)
+            step = self._evaluation_steps_for(inputs).predict
             outputs = [each(Tensor.numpy, step(batch)) for batch in batches]
         order = np.argsort(np.concatenate(x.rows())) if isinstance(x, LengthBatches) else slice(None)
         if isinstance(outputs[0], tuple):
@@ -226,14 +228,15 @@ class Trainer(recording.Watched):
         return inputs, batches
 
     def _evaluate(self, inputs: Inputs, batches: Iterable[Parts]) -> dict[str, float]:
-        steps = self._evaluation_steps_for(inputs)
-        steps.tally.reset()
-        steps.audit()
-        with no_grad(), in_mode(False, self.model, self.cost):
-            for batch in batches:
-                if (pair := steps.evaluate(self._ranks.own_rows(batch))) is not None:
-                    steps.tally.add_outside(pair)
-        return steps.tally.results()
+        with lock_of(self.model):
+            steps = self._evaluation_steps_for(inputs)
+            steps.tally.reset()
+            steps.audit()
+            with no_grad(), in_mode(False, self.model, self.cost):
+                for batch in batches:
+                    if (pair := steps.evaluate(self._ranks.own_rows(batch))) is not None:
+                        steps.tally.add_outside(pair)
+            return steps.tally.results()
 
     def _steps_for(self, inputs: Inputs, batches: Batches, validation: Batches | None) -> TrainingSteps:
         """The latest run's steps if they suit this one, so that nothing is recorded again."""

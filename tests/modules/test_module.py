@@ -104,17 +104,14 @@ def test_a_model_can_load_its_own_tensors_swapped(device):
 
 
 def test_loaded_weights_reach_autocast_and_survive_a_faulty_step(device):
-    layer, x = nn.Linear(1, 1, bias=False), md.ones((1, 1))
-    layer.register_buffer("mean", md.zeros(1))
-    status = x.data.buffer.device.status
+    model, x = nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 1, bias=False)), md.tensor([[1.0], [2.0]])
     with md.autocast("bfloat16"):
-        layer(x)
-        status.protect(layer.mean.data)
-        layer.load_state_dict({"weight": [[3.0]], "mean": md.tensor([5], device="cpu")})
-        assert layer(x).item() == 3
-    with pytest.raises(IndexError):
-        nn.Embedding(1, 1)(md.tensor([1])).numpy()
-    assert layer.mean.item() == 5
+        scores = model(x)
+        model.load_state_dict({"1.weight": [[3.0]], "0.running_mean": md.tensor([5], device="cpu")}, strict=False)
+        assert model[1](x[:1]).item() == 3
+    with pytest.raises(ValueError, match="label 7"):
+        md.costs.CrossEntropy()(scores, md.tensor([0, 7])).item()
+    assert (model[0].running_mean.item(), model[0].running_var.item()) == (5, 1)
 
 
 def test_a_frozen_part_stays_in_eval_mode_without_gradients(device):
