@@ -10,7 +10,7 @@ import minidl
 from minidl.backend import cache
 from minidl.backend.cuda import compiler, driver_present, open_device
 
-_REQUIRED = ("numpy", "ml_dtypes", "scipy", "h5py", "safetensors", "tqdm", "platformdirs", "threadpoolctl")
+_REQUIRED = ("numpy", "ml_dtypes", "scipy", "h5py", "safetensors", "tqdm", "platformdirs", "llvmlite")
 _BUILD_PYCUDA = "python tools/build_pycuda.py wheels && pip install wheels/pycuda-*.whl"
 _EXTRAS = {
     "cuda": ("pycuda", "cuda-bindings", "nvmath-python", "nvidia-cudnn-frontend"),

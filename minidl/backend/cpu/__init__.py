@@ -1,4 +1,4 @@
-"""The NumPy device."""
+"""The CPU device: machine code through LLVM, and a NumPy interpreter for small work."""
 
 from minidl.backend.cpu.device import CPUArray, CPUDevice
 

@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from minidl.backend.calls import Matmul
 from minidl.backend.core import dtypes
 from minidl.backend.core.array import Array
 from minidl.backend.core.call import Work
 from minidl.backend.core.device import Device, Plan, Replay
-from minidl.backend.core.kernel import Launch
 from minidl.backend.core.status import Status
 from minidl.backend.core.view import Buffer
-from minidl.backend.cpu.calls import run_call
-from minidl.backend.cpu.interpreter import run_kernel
-from minidl.backend.cpu.memory import Host, host
+from minidl.backend.cpu import choice
+from minidl.backend.cpu.calls import interpret
+from minidl.backend.cpu.memory import Host, aligned, host
 
 
 class CPUArray(Array):
@@ -52,7 +50,7 @@ class CPUDevice(Device):
         self.allocated = self.peak = 0
 
     def allocate(self, nbytes: int) -> Buffer:
-        memory = np.empty(nbytes, np.uint8)
+        memory = aligned(nbytes)
         self.allocated += nbytes
         self.peak = max(self.peak, self.allocated)
         return _CountedBuffer(self, nbytes, memory)
@@ -82,13 +80,22 @@ class CPUDevice(Device):
         self.status.raise_fault()
 
     def prepare(self, steps: Sequence[Sequence[Work]], indirect: Sequence[Buffer]) -> tuple[Any, list[int]]:
-        return None, [0] * len(steps)
+        if not (native := choice.for_plan(steps)):
+            return None, [0] * len(steps)
+        programs = [[native.program(work) for work in step if choice.has_native_code(work)] for step in steps]
+        return programs, [sum(program.scratch for program in step) for step in programs]
 
     def load(self, plan: Plan, prepared: Any) -> Replay:
-        return CPUReplay(self, plan)
+        return CPUReplay(self, plan) if prepared is None else choice.native_code().NativeReplay(plan, prepared)
+
+    @property
+    def kind(self) -> str:
+        return f"{super().kind} {choice.mode}"
 
     def fuses(self, call: Any) -> bool:
-        return call.only_rectifies and isinstance(call.call, Matmul)
+        from minidl.backend.llvm.lowering import can_fuse
+
+        return choice.has_native_code(call.call) and can_fuse(call)
 
     def wait(self) -> None:
         pass
@@ -103,15 +110,14 @@ class CPUDevice(Device):
 def execute(works: Sequence[Work]) -> None:
     """Do `works` now."""
     for work in works:
-        if isinstance(work, Launch):
-            run_kernel(work)
+        if native := choice.for_work(work):
+            native.run(work)
         else:
-            with np.errstate(all="ignore"):
-                run_call(work)
+            interpret((work,))
 
 
 class CPUReplay(Replay):
-    """Runs a plan's steps one after another."""
+    """Interprets a plan's steps one after another."""
 
     def __init__(self, device: Device, plan: Plan) -> None:
         self.device, self.plan = device, plan

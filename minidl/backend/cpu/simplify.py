@@ -1,7 +1,7 @@
-"""Restates a kernel's graph in the few operations that NumPy does quickly.
+"""Restates a kernel's graph in the few operations that NumPy has.
 
-Positions and table indices become arithmetic on coordinates, and every reduction becomes sums and maxima,
-whose partial results merge by the same operation. Besides primitives, constants and casts, that leaves:
+Positions and table indices become arithmetic on coordinates, and every reduction becomes sums and maxima.
+Besides primitives, constants and casts, that leaves:
 
 - "coordinate": the place along axis `detail`
 - "load": an element of slot `detail`, which has no table; or the slot's number
@@ -62,8 +62,7 @@ def _offset(start: Node, terms: Sequence[tuple[Node, int]]) -> Node:
 
 
 def _coordinates(slot: Slot, dtype: DType) -> list[tuple[Node, int]]:
-    # The last axes come first: their sum is the same in every block.
-    return [(node("coordinate", (), dtype, axis), stride) for axis, stride in enumerate(slot.strides) if stride][::-1]
+    return [(node("coordinate", (), dtype, axis), stride) for axis, stride in enumerate(slot.strides) if stride]
 
 
 def _indexed(slot: Slot, indices: Sequence[Node]) -> list[tuple[Node, int]]:

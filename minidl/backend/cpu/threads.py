@@ -1,85 +1,110 @@
-"""Spreads independent pieces of work over the cores. NumPy lets go of the interpreter's lock while it computes."""
+"""How many threads there are, and the pool of them. They are the system's own, and never enter the interpreter."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-import numpy as np
+from minidl.backend.cpu.compiler import load
+from minidl.backend.cpu.memory import address_of, aligned
+from minidl.backend.llvm import runtime
+from minidl.backend.llvm.jobs import Machine
+from minidl.backend.llvm.runtime import LINE, PoolField, RunField
 
-Piece = TypeVar("Piece")
+_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE", "LOCAL_WORLD_SIZE")
+_SLICE_CYCLES = 2**28  # After about a tenth of a second, the interpreter gets a turn to notice Ctrl-C.
+_WORD = ctypes.c_int64
+_Entry = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD)
 
-_MOST_THREADS = 4  # For pieces made of short NumPy calls, between which the threads take turns in the interpreter.
+
+def _setting(names: Sequence[str]) -> int:
+    """The number with which the first of these variables starts that has one, or 0."""
+    values = (os.environ.get(name, "").replace("(", ",").split(",")[0].strip() for name in names)
+    return next((int(value) for value in values if value.isdecimal() and int(value)), 0)
 
 
 @functools.cache
 def count() -> int:
-    """How many threads there may be: no more than this process has cores, or than `OMP_NUM_THREADS` allows."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    allowed = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return max(min(cores, int(allowed) if allowed.isdecimal() else cores), 1)
+    """One for each core that this process may use and no other rank needs, within the usual limits."""
+    cores = allowed = os.cpu_count() or 1
+    if sys.platform == "linux":
+        allowed = len(os.sched_getaffinity(0))
+        with contextlib.suppress(OSError, ValueError):  # A container's quota, which may be "max".
+            quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+            cores = min(cores, math.ceil(int(quota) / int(period)))
+    return max(min(allowed, cores // (_setting(_LOCAL_RANKS) or 1), _setting(_LIMITS) or cores), 1)
 
 
-def for_each(function: Callable[[Piece], None], pieces: Sequence[Piece], ordered: bool = False) -> None:
-    """Call `function` on every piece, in any order unless `ordered`. Returns or raises once no call is running."""
-    _share(function, pieces, 1 if ordered else min(_MOST_THREADS, len(pieces)))
+class _Rooms(threading.local):
+    """The memory that the tasks of a caller's runs use as they like. It stays, so that the caches keep it."""
+
+    memory, address = aligned(0), 0
 
 
-def for_each_product(function: Callable[[Piece], None], pieces: Sequence[Piece]) -> None:
-    """`for_each` for pieces that are mostly matrix products. They use every core, and the BLAS no threads of its own.
-
-    Those would spin long after each product, on the cores that the next kernel needs.
-    """
-    blas, on_openmp, lock = _blas(os.getpid())
-
-    def limited(piece: Piece) -> None:
-        with on_openmp.limit(limits=1):
-            function(piece)
-
-    with lock, blas.limit(limits=1):
-        _share(limited if len(on_openmp) else function, pieces, len(pieces))
+def _python(name: str, *arguments: Any) -> Any:
+    """A function of Python's C interface, which has threads and locks for every system."""
+    return ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *arguments)((name, ctypes.pythonapi))
 
 
-@functools.cache
-def _blas(process: int) -> tuple[Any, Any, threading.RLock]:
-    """The control of the BLAS's threads, and a lock that keeps one caller from restoring another's limit.
+class Pool:
+    """The threads that help one caller at a time. A caller that finds them busy works alone."""
 
-    Between them is the control of a BLAS that is built on OpenMP, which has a limit for each thread.
-    """
-    from threadpoolctl import ThreadpoolController
+    def __init__(self, machine: Machine) -> None:
+        self._machine, self._size, self._busy, self._rooms = machine, machine.threads, threading.Lock(), _Rooms()
+        self._perform = load(runtime.perform(), machine)
+        self._share_address = load(runtime.share(machine), machine)
+        self._share, self._record = _Entry(self._share_address), 0
+        self._lead: Any = None
 
-    blas = ThreadpoolController().select(user_api="blas")
-    return blas, blas.select(threading_layer=["openmp", "intel", "gnu"]), threading.RLock()
+    def _start(self) -> Any:
+        machine, words = self._machine, PoolField.WORKERS + self._size * LINE
+        lead, serve = _Entry(load(runtime.lead(machine), machine)), load(runtime.serve(machine), machine)
+        # The threads read this until the process ends, so it is never freed.
+        self._record = -(-_python("PyMem_RawCalloc", _WORD, _WORD)(words + LINE, 8) // (8 * LINE)) * 8 * LINE
+        record = (_WORD * words).from_address(self._record)
+        record[PoolField.SHARE] = self._share_address
+        acquire, release = _python("PyThread_acquire_lock", _WORD, ctypes.c_int), _python("PyThread_release_lock")
+        calls = [ctypes.cast(one, ctypes.c_void_p).value or 0 for one in (acquire, release)]
+        for number in range(1, self._size):
+            acquire(lock := _python("PyThread_allocate_lock")(), 1)
+            start = PoolField.WORKERS + number * LINE
+            record[start : start + len(runtime.WorkerField)] = [self._record, number, lock, 0, *calls]
+            _python("PyThread_start_new_thread", _WORD, _WORD)(serve, self._record + 8 * start)  # Any may fail.
+        return lead
+
+    def run(self, jobs: int, count: int, words: int, bases: int, threads: int, room: int) -> None:
+        """Do `count` jobs, with no more than `threads` that have `room` bytes each. The rest are addresses."""
+        helped = threads > 1 and self._busy.acquire(blocking=False)
+        try:
+            threads, rooms = min(threads, self._size) if helped else 1, self._rooms
+            if len(rooms.memory) < threads * room:
+                rooms.memory = aligned(threads * room)
+                rooms.address = address_of(rooms.memory)
+            held, place = rooms.memory, rooms.address  # Between two slices, a signal's handler may replace them.
+            run = (_WORD * (LINE + runtime.counter_words(count, threads)))()
+            start = ctypes.addressof(run)
+            run[: RunField.STOP] = [jobs, count, words, self._perform, bases, start + 8 * LINE, threads, place, room]
+            if helped and self._lead is None:
+                self._lead = self._start()
+            while not (
+                self._lead(self._record, start, _SLICE_CYCLES) if helped else self._share(start, 0, _SLICE_CYCLES)
+            ):
+                pass
+            del held
+        finally:
+            if helped:
+                self._busy.release()
 
 
-@functools.cache
-def _pool(process: int, size: int) -> Any:
-    """One for each process, since a forked child has none of its parent's threads."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    return ThreadPoolExecutor(size, "minidl")
-
-
-def _share(function: Callable[[Piece], None], pieces: Sequence[Piece], most: int) -> None:
-    remaining = iter(pieces)
-
-    def work() -> None:
-        with np.errstate(all="ignore"):
-            for piece in remaining:
-                function(piece)
-
-    helpers = []
-    try:
-        with contextlib.suppress(RuntimeError):  # No thread starts while the interpreter exits.
-            for _ in range(min(count(), most) - 1):
-                helpers.append(_pool(os.getpid(), count() - 1).submit(work))
-        work()
-    finally:
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+pool = functools.cache(Pool)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=pool.cache_clear)  # A child has none of its parent's threads.

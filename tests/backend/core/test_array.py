@@ -11,7 +11,7 @@ from minidl.backend.calls import Convolution, Matmul
 from minidl.backend.core import dtypes
 from minidl.backend.core.array import from_host
 from minidl.backend.core.device import launch, lowered
-from minidl.backend.cpu import device as cpu_device
+from minidl.backend.cpu import calls as cpu_calls
 
 
 def array(values, dtype=None):
@@ -77,14 +77,14 @@ def test_a_lowered_matmul_gives_the_same_result(device, dtype, extra):
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_a_lowered_convolution_and_its_gradients_match_pytorch(monkeypatch, rank):
-    roles = []
+    roles, by_lowering = [], cpu_calls.run_call.dispatch(object)
 
     def run_lowered(call):
         assert isinstance(call, Convolution)
         roles.append(call.role)
-        cpu_device.execute(lowered(call)[0])
+        by_lowering(call)
 
-    monkeypatch.setattr(cpu_device, "run_call", run_lowered)
+    monkeypatch.setattr(cpu_calls, "run_call", run_lowered)
     settings = {"stride": (2, 1, 3)[:rank], "padding": (1, 2, 0)[:rank], "dilation": (1, 2, 1)[:rank], "groups": 2}
     ours, theirs = (getattr(module, f"conv{rank}d") for module in (F, torch.nn.functional))
     x, w = normal(2, 4, *(6, 5, 7)[:rank]), normal(6, 2, *(3, 2, 2)[:rank])

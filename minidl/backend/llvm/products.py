@@ -1,0 +1,241 @@
+"""Products as jobs. A task packs a block of the second factor, and multiplies the first with it tile by tile."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from minidl.backend.calls import Fused, Matmul
+from minidl.backend.core import layout
+from minidl.backend.core.compute import describe
+from minidl.backend.core.dtypes import DType
+from minidl.backend.core.reductions import sum_of
+from minidl.backend.core.view import View
+from minidl.backend.llvm.epilogues import epilogue_for, run_epilogue
+from minidl.backend.llvm.ir import least, where
+from minidl.backend.llvm.jobs import Job, Machine, Task, evenly, pieces, temporary
+from minidl.backend.llvm.kernels import kernel_jobs
+from minidl.backend.llvm.nests import LANES
+from minidl.backend.llvm.tiles import multiply_tile, pack_panels
+
+Axes: TypeAlias = tuple[tuple[int, int], ...]  # The sizes and strides of the axes that an index counts through.
+
+_DEPTH = 256  # Terms that are packed at a time.
+_COLUMNS, _BLOCK = 256, 2**16  # With these, the panels and a block of the result share the second cache.
+_LEAST_WORK = 2**18  # Multiplications that are worth a task.
+_LEAST_TERMS, _MOST_PARTS = 512, 48  # Where tasks share a sum.
+_ASSUMED_THREADS = 16  # Where the cuts decide the order of a sum.
+
+
+class Operand(NamedTuple):
+    """A batch of matrices: the first element, the stride between matrices, and where rows and columns lie."""
+
+    view: View
+    between: int
+    rows: Axes
+    columns: Axes
+
+
+def size_of(axes: Axes) -> int:
+    """How far an index counts."""
+    return math.prod(size for size, _ in axes)
+
+
+@functools.lru_cache(256)
+def offsets(axes: Axes) -> np.ndarray[Any, Any]:
+    """The offset for each value of an index."""
+    table = np.zeros(1, np.int64)
+    for size, stride in axes:
+        table = (table[:, None] + np.arange(size) * stride).ravel()
+    return table
+
+
+def run_of(axes: Axes) -> int:
+    """How many values of an index in a row are neighbours in memory."""
+    run = 1
+    for size, stride in reversed(axes):
+        if size > 1 and stride != run:
+            break
+        run *= size
+    return run
+
+
+def formula_jobs(formula: Any, *operands: Any, out: View, axis: layout.Shape = ()) -> Iterator[Job]:
+    """The jobs of a formula with one result."""
+    return kernel_jobs(describe(formula, operands, axis, [out])[1])
+
+
+def matmul_jobs(call: Matmul, machine: Machine, fused: Fused | None = None) -> Iterator[Job]:
+    """For float32 and float64."""
+    a, b, c = (
+        Operand(view, view.element_strides[0], *(((view.shape[n], view.element_strides[n]),) for n in (1, 2)))
+        for view in (*call.inputs[:2], call.outputs[0])
+    )
+    yield from product_jobs(machine, c.view.shape[0], a, b, c, call.bias, fused)
+    if call.sums is not None:
+        sums = call.sums.restride((1, *call.sums.shape, 1), (0, *call.sums.element_strides, 0))
+        yield from formula_jobs(sum_of, a.view, out=sums, axis=(0, 2))
+
+
+def product_jobs(
+    machine: Machine,
+    batch: int,
+    a: Operand,
+    b: Operand,
+    c: Operand,
+    bias: View | None = None,
+    fused: Fused | None = None,
+) -> Iterator[Job]:
+    """c = a @ b + bias, and the epilogue of `fused`. Along b's rows or its columns, whole vectors are neighbours."""
+    rows, columns, terms = size_of(c.rows), size_of(c.columns), size_of(a.columns)
+    parts = 1
+    if terms >= 4 * max(rows, columns):
+        tiles = batch * pieces(rows, 256) * pieces(columns, 128)
+        parts = max(min(terms // _LEAST_TERMS, _MOST_PARTS // tiles), 1)
+    if parts == 1 and run_of(c.columns) == columns:
+        yield from _tasks(machine, batch, terms, a, b, c, bias, fused)
+        return
+    share = evenly(terms, pieces(terms, parts), LANES)
+    sizes = [size for size, _ in (*c.rows, *c.columns)]
+    partial = temporary(c.view, (pieces(terms, share), batch, *sizes))
+    yield from _tasks(
+        machine, batch, share, a, b, Operand(partial, rows * columns, ((rows, columns),), ((columns, 1),))
+    )
+    target = c.view.restride((1, batch, *sizes), (0, c.between, *(stride for _, stride in (*c.rows, *c.columns))))
+    yield from formula_jobs(_total, partial, bias, out=target, axis=(0,))
+    if fused:
+        yield from kernel_jobs(fused.work)
+
+
+def _total(partial: Any, bias: Any) -> Any:
+    return sum_of(partial) if bias is None else sum_of(partial) + bias
+
+
+def _tile(machine: Machine, lanes: int, columns: int) -> tuple[int, int]:
+    """The rows and vectors of a tile. It leaves registers for one line of the panel and one element of a."""
+    vectors = pieces(columns, lanes)
+    if machine.registers < 32:
+        return (6, 2) if vectors > 1 else (8, 1)
+    vectors = evenly(vectors, 4)
+    return 6 if vectors == 4 else 8, vectors
+
+
+def _block(threads: int, others: int, shape: tuple[int, int, int], tile: tuple[int, int]) -> tuple[int, int]:
+    """A task's rows and columns. Fewer rows mean more packing, and fewer columns more passes over a."""
+    (rows, columns, terms), (height, width) = shape, tile
+    across = evenly(columns, _COLUMNS, width)
+    down = evenly(rows, _BLOCK // max(across, 64), height)
+    while threads > 1 and down * across * max(terms, 32) >= 2 * _LEAST_WORK:
+        tasks = others * pieces(rows, down) * pieces(columns, across)
+        if tasks >= 8 * threads or (tasks >= threads and tasks % threads == 0 and down < 256):
+            break
+        if across > width and 2 * across > down:
+            across = evenly(columns, across // 2, width)
+        elif down > (4 if tasks < threads else 16) * height:
+            down = evenly(rows, down // 2, height)
+        else:
+            break
+    return down, across
+
+
+def _tasks(
+    machine: Machine,
+    batch: int,
+    share: int,
+    a: Operand,
+    b: Operand,
+    c: Operand,
+    bias: View | None = None,
+    fused: Fused | None = None,
+) -> Iterator[Job]:
+    """Each `share` of the terms gives its own batch of results."""
+    dtype, rows, columns, terms = c.view.dtype, size_of(c.rows), size_of(c.columns), size_of(a.columns)
+    lanes = machine.vector_bytes // dtype.itemsize
+    height, vectors = _tile(machine, lanes, columns)
+    width, threads = vectors * lanes, _ASSUMED_THREADS if fused and fused.epilogue.reduces else machine.threads
+    down, across = _block(
+        threads, batch * pieces(terms, share), (rows, columns, share), (height, math.lcm(width, LANES))
+    )
+    depth = evenly(share, _DEPTH * _COLUMNS // max(evenly(columns, _COLUMNS), 128), LANES)
+    run = run_of(b.columns)
+    transposing = run < columns and run % lanes > 0
+    last = (columns - 1) % width + 1
+    tiles = [
+        multiply_tile(dtype, lanes, count, pieces(size, lanes), size % lanes > 0)
+        for count in (min(height, rows), rows % height or height)
+        for size in (min(width, columns), last)
+    ]
+    epilogue = epilogue_for(fused, down, across)
+    c_rows = ((rows, epilogue.pitch),) if epilogue.pitch else c.rows
+    words = _Words(
+        *(a.view, a.between, offsets(a.rows), offsets(a.columns)),
+        *(b.view, b.between, offsets(b.rows), offsets(b.columns)),
+        *(c.view, c.between, offsets(c_rows), batch, 0 if bias is None else bias, epilogue.pitch),
+        *(depth, height, width, across, pack_panels(dtype, lanes, transposing), *tiles),
+    )
+    room = (depth + bool(epilogue.pitch) * down) * across * dtype.itemsize
+    cycles = down * across * share / (2 * lanes) + epilogue.cycles
+    shape, block = (batch, terms, rows, columns), (1, share, down, across)
+    yield Job(_driver(dtype), [*words, *epilogue.words], shape, block, cycles, room)
+    yield from epilogue.closing
+
+
+class _Words(NamedTuple):
+    a: Any
+    a_between: Any
+    a_rows: Any
+    a_terms: Any
+    b: Any
+    b_between: Any
+    b_terms: Any
+    b_columns: Any
+    c: Any
+    c_between: Any
+    c_rows: Any
+    batch: Any
+    bias: Any
+    pitch: Any  # Of the result in the room, if it is not stored.
+    depth: Any
+    height: Any
+    width: Any
+    across: Any
+    pack: Any
+    tile: Any
+    narrow_tile: Any
+    low_tile: Any
+    corner_tile: Any
+
+
+@functools.cache
+def _driver(dtype: DType) -> str:
+    task = Task()
+    words = _Words(*(task.words[number] for number in range(len(_Words._fields))))
+    batch, terms, rows, columns = map(task.range, range(4))
+    a = words.a.pointer(dtype) + batch.start * words.a_between
+    b = words.b.pointer(dtype) + batch.start * words.b_between
+    panels = task.room.of(dtype)
+    stored = words.c.pointer(dtype) + (terms.number * words.batch + batch.start) * words.c_between
+    unstored = panels + (words.depth * words.across - rows.start * words.pitch - columns.start)
+    c = where(words.pitch > 0, unstored.address, stored.address).pointer(dtype)
+    with task.loop(terms.start, terms.stop, words.depth) as first:
+        depth, later = least(words.depth, terms.stop - first), first > terms.start
+        b_terms, b_columns = words.b_terms.pointer() + first, words.b_columns.pointer() + columns.start
+        sizes = columns.stop - columns.start, panels.address, words.width, words.width * words.depth
+        task.call(words.pack, b.address, b_terms.address, depth, b_columns.address, *sizes)
+        with task.loop(rows.start, rows.stop, words.height) as top:
+            low = rows.stop - top < words.height
+            with task.loop(columns.start, columns.stop, words.width) as left:
+                count = columns.stop - left
+                tiles = where(low, words.corner_tile, words.narrow_tile), where(low, words.low_tile, words.tile)
+                bias = where(words.bias.equals(0), 0, (words.bias.pointer(dtype) + left).address)
+                task.call(
+                    where(count < words.width, *tiles),
+                    *(a.address, (words.a_rows.pointer() + top).address, (words.a_terms.pointer() + first).address),
+                    *(depth, (panels + (left - columns.start) * words.depth).address),
+                    *((c + left).address, (words.c_rows.pointer() + top).address),
+                    *(where(later, (c + left).address, bias), later.to(count.dtype), count),
+                )
+    run_epilogue(task, task.words + len(words), c.address, rows, columns)
+    return task.source()

@@ -1,0 +1,149 @@
+"""Products, convolutions and the other calls in machine code, against exact results and the interpreter."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import minidl as md
+from minidl import functional as F, modules as nn
+from minidl.backend.calls import Matmul
+from minidl.backend.core.array import from_host
+from minidl.backend.cpu import choice, compiler, programs
+from minidl.backend.devices import cpu
+from minidl.backend.llvm import runtime
+from minidl.backend.llvm.jobs import Machine
+
+
+def whole(*shape):
+    """Small integers, whose sums are exact in any order."""
+    return np.random.default_rng(shape).integers(-2, 3, shape).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "k", "extra", "dtype"),
+    [
+        (1, 1, 1, 1, "bias", "float32"),
+        (5, 9, 7, 6, None, "float32"),
+        (1, 37, 41, 9, "sums", "float32"),
+        (1, 301, 289, 530, "bias", "float32"),
+        (1, 5, 19, 2701, "bias", "float32"),
+        (3, 13, 64, 1100, None, "float32"),
+        (1, 13, 43, 70, "bias", "float64"),
+        (1, 37, 41, 9, "sums", "float16"),
+    ],
+)
+def test_a_product_is_exact_on_integers_in_every_layout(batch, m, n, k, extra, dtype, each_processor):
+    a, b, bias = whole(batch, m, k), whole(batch, k, n), whole(n)
+    wanted = [a @ b + (bias if extra == "bias" else 0), *[a[0].sum(1)] * (extra == "sums")]
+    for turned in ((False, False), (False, True), (True, False), (True, True)):
+        inputs = [
+            from_host(one.mT if turn else one, cpu, dtype).swapaxes(1, 1 + turn) for one, turn in zip((a, b), turned)
+        ]
+        inputs += [from_host(bias, cpu, dtype)] * (extra == "bias")
+        outputs = tuple(from_host(np.full(one.shape, np.nan, dtype), cpu) for one in wanted)
+        cpu.run([Matmul(tuple(inputs), outputs)])
+        for found, exact in zip(outputs, wanted):
+            np.testing.assert_array_equal(found.get(), exact)
+
+
+def convolutions():
+    """The image's shape, the weight's, and the stride, padding, dilation and groups."""
+    yield (3, 3, 33, 30), (16, 3, 7, 7), (2, 3, 1, 1)
+    yield (9, 32, 20, 20), (48, 32, 3, 3), (1, 1, 1, 1)
+    yield (2, 16, 9, 9), (32, 16, 1, 1), (2, 0, 1, 1)
+    yield (2, 112, 45, 41), (112, 1, 3, 3), (2, 1, 1, 112)
+    yield (2, 20, 7, 7), (20, 1, 7, 7), (1, 3, 1, 20)
+    chance = np.random.default_rng(0)
+    for number in range(18):
+        rank = number % 3 + 1
+        groups, inputs, outputs = [(1, 5, 16), (2, 16, 3), (19, 1, 1), (3, 1, 2)][number % 4]
+        taps, stride, padding, dilation = (chance.integers(low, 4, rank) for low in (1, 1, 0, 1))
+        sizes = (taps - 1) * dilation + chance.integers(1, 6, rank)
+        settings = (*(tuple(one.tolist()) for one in (stride, padding, dilation)), groups)
+        yield (2, groups * inputs, *sizes.tolist()), (groups * outputs, inputs, *taps.tolist()), settings
+
+
+@pytest.mark.parametrize(("image", "weight", "settings"), convolutions(), ids=str)
+def test_a_convolution_and_its_gradients_equal_pytorchs_on_integers(image, weight, settings, each_processor):
+    results = []
+    for top, functions in ((md, F), (torch, torch.nn.functional)):
+        x, w = (top.tensor(whole(*shape), requires_grad=True) for shape in (image, weight))
+        y = getattr(functions, f"conv{len(image) - 2}d")(x, w, None, *settings)
+        y.backward(top.tensor(whole(*y.shape)))
+        results.append([one.detach().numpy() for one in (y, x.grad, w.grad)])
+    for found, exact in zip(*results):
+        np.testing.assert_array_equal(found, exact)
+
+
+def network():
+    return nn.Sequential(
+        *(nn.Conv2d(3, 40, 3, padding=1, bias=False), nn.BatchNorm2d(40), nn.SiLU()),
+        *(nn.Conv2d(40, 40, 3, padding=1, groups=40, bias=False), nn.BatchNorm2d(40), nn.Tanh()),
+        *(nn.Conv2d(40, 24, 3, 2), nn.Tanh(), nn.AvgPool2d(3), nn.Flatten()),
+        *(nn.Linear(24 * 16, 70), nn.GELU(), nn.Dropout(0.2), nn.Linear(70, 5)),
+    )
+
+
+def compiled_results():
+    """A compiled training step's gradients, then compiled inference; and the names of their steps."""
+    md.seed(0)
+    model, x = network(), md.tensor(whole(6, 3, 28, 28))
+    train = md.compile(lambda x: md.grad((model(x) ** 2).sum(), list(model.parameters())))
+    results, report = [one.numpy() for one in train(x)], train.explain()
+    infer = md.compile(model.eval())
+    with md.no_grad():
+        return [*results, infer(x).numpy()], report + infer.explain()
+
+
+def test_epilogues_run_inside_their_products_and_agree_with_the_interpreter(each_processor):
+    found, report = compiled_results()
+    for fused in ("convolution forward + batch_norm_statistics", "convolution forward + normalized", "bias + gelu"):
+        assert fused in report
+    with mock.patch.object(choice, "mode", "numpy"):
+        wanted, _ = compiled_results()
+    for one, other in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(one, other, atol=2e-5 * abs(other).max())
+
+
+def test_an_epilogue_sees_a_16_bit_product_rounded(natively):
+    x, w = whole(37, 600) + 2, whole(600, 24) + 1
+    step = md.compile(lambda x, w: ((x @ w).astype("float32") + 0.25).cumsum(0))
+    found = step(md.tensor(x, "bfloat16"), md.tensor(w, "bfloat16")).numpy()
+    np.testing.assert_array_equal(found, ((x @ w).astype("bfloat16").astype(np.float32) + 0.25).cumsum(0))
+    assert "matmul + " in step.explain()
+
+
+def test_the_blas_can_take_the_products_of_a_native_step(host, monkeypatch):
+    monkeypatch.setattr(choice, "LEAST_PLANNED", 0)
+    monkeypatch.setattr(choice, "mode", "auto")
+    wanted, _ = compiled_results()
+    monkeypatch.setattr(choice, "mode", "blas")
+    monkeypatch.setattr("minidl.backend.llvm.lowering.matmul_jobs", None)
+    monkeypatch.setattr(programs, "_programs", {})
+    for one, other in zip(compiled_results()[0], wanted, strict=True):
+        np.testing.assert_allclose(one, other, atol=2e-5 * abs(other).max())
+
+
+def test_any_number_of_threads_gives_the_same_bits(natively, use_machine):
+    def bits(threads):
+        use_machine(threads=threads)
+        x = md.tensor(np.random.default_rng(0).standard_normal((300, 3000), np.float32))
+        eager = [x @ x.T, x.T[:500] @ x, x.sum(), x.var(0), F.softmax(x, 0)]
+        return [one.tobytes() for one in (*compiled_results()[0], *(one.numpy() for one in eager))]
+
+    assert bits(1) == bits(2) == bits(7)
+
+
+def test_the_calls_and_the_runtime_compile_for_arm(natively, use_machine, monkeypatch):
+    arm, sources = Machine("aarch64-unknown-linux-gnu", "neoverse-n1", ""), set()
+    use_machine(**arm._asdict())
+    monkeypatch.setattr(programs, "_programs", {})
+    monkeypatch.setattr(programs, "load", lambda source, _: sources.add(source) or 0)
+    monkeypatch.setattr(programs.Program, "run", lambda *_: None)
+    monkeypatch.setattr(type(cpu.status), "raise_fault", lambda _: None)
+    compiled_results()
+    assert len(sources) > 20
+    for source in (*sources, runtime.perform(), runtime.share(arm), runtime.lead(arm), runtime.serve(arm)):
+        assert compiler.compile_source(source, arm)[18] == 183  # ELF's number for 64-bit Arm.
