@@ -14,6 +14,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class _Modes(threading.local):
     taping = True
     autocast: DType | None = None
+    recomputing = False  # Whether this is a checkpoint's second call, which must change no lasting state.
     hooks: tuple[Callable[[Any], Any], ...] = ()
     # Kept only while there are hooks: the application in progress, and the running module's path and the module.
     application: Any = None

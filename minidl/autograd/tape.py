@@ -20,13 +20,14 @@ _clock = itertools.count()
 class Entry:
     """One application on the tape: where its inputs' gradients go, and its results' dtypes."""
 
-    __slots__ = ("dtypes", "inputs", "kept", "name", "recorded", "saved", "time", "twice")
+    __slots__ = ("__weakref__", "dtypes", "hooks", "inputs", "kept", "name", "recorded", "saved", "time", "twice")
     dtypes: list[Any]
 
     def __init__(self, name: str, inputs: list[Edge | None], twice: bool) -> None:
         self.name, self.inputs, self.twice = name, inputs, twice
         self.saved: Any = []  # The buffers that its gradients read, with their versions; None once they are freed.
         self.kept: tuple[Any, ...] = ()  # The old values of the running statistics that it wrote.
+        self.hooks: tuple[tuple[int, Callable[[Any], Any]], ...] = ()  # Each maps the gradient of one result.
         self.time, self.recorded = next(_clock), recording.current.recorder is not None
 
     def gradients(self, grads: list[Any], needed: tuple[bool, ...]) -> Sequence[Any]:
@@ -69,8 +70,12 @@ def backward(
     wanted: Collection[Edge] | None = None,
     retain_graph: bool = False,
     create_graph: bool = False,
+    since: int = -1,
 ) -> dict[Edge, Any]:
-    """The gradients at the `wanted` edges, by default at every leaf. `add(a, b, dtype)` sums two gradients."""
+    """The gradients at the `wanted` edges, by default at every leaf. `add(a, b, dtype)` sums two gradients.
+
+    The results of entries from before the time `since` count as leaves.
+    """
     useful = None if wanted is None else _leading_to(start, wanted)
     arrived: dict[Edge, Any] = {}
     waiting: dict[int, Entry] = {}
@@ -81,7 +86,7 @@ def backward(
         if edge in arrived:
             value = add(arrived[edge], value, target.dtype if number is None else target.dtypes[number])
         arrived[edge] = value
-        if number is not None and target.time not in waiting and (useful is None or target in useful):
+        if number is not None and target.time > since and target.time not in waiting:
             waiting[target.time] = target
             heapq.heappush(latest, -target.time)
 
@@ -89,6 +94,11 @@ def backward(
     with setting(taping=create_graph, autocast=None):
         while latest:
             entry = waiting.pop(-heapq.heappop(latest))
+            for number, hook in entry.hooks:
+                if (entry, number) in arrived:
+                    arrived[entry, number] = hook(arrived[entry, number])
+            if useful is not None and entry not in useful:
+                continue
             gradients, needed = [], []
             for number in range(len(entry.dtypes)):
                 result = (entry, number)
@@ -105,13 +115,24 @@ def backward(
     return arrived
 
 
-def entries_behind(edges: Iterable[Edge | None]) -> list[Entry]:
-    """All the entries that lead to `edges`, the earliest first."""
+def now() -> int:
+    """A time that lies between those of the entries so far and those to come."""
+    return next(_clock)
+
+
+def sources(edges: Iterable[Edge | None], since: int) -> list[Edge]:
+    """The leaves, and the results from before the time `since`, that the gradients at `edges` reach first."""
+    inputs = (edge for entry in entries_behind(edges, since) for edge in entry.inputs if edge is not None)
+    return list(dict.fromkeys(edge for edge in inputs if edge[1] is None or edge[0].time < since))
+
+
+def entries_behind(edges: Iterable[Edge | None], since: int = -1) -> list[Entry]:
+    """All the entries after the time `since` that lead to `edges`, the earliest first."""
     seen: set[Entry] = set()
     stack = [edge for edge in edges if edge is not None]
     while stack:
         target, number = stack.pop()
-        if number is not None and target not in seen:
+        if number is not None and target.time > since and target not in seen:
             seen.add(target)
             stack.extend(edge for edge in target.inputs if edge is not None)
     return sorted(seen, key=lambda one: one.time)

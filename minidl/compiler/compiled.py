@@ -84,7 +84,7 @@ class compile:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         recorder = recording.current.recorder
-        if recorder is not None:
+        if recorder is not None or modes.hooks:  # Hooks are there to see each operation's values.
             if isinstance(recorder, Recorder):
                 recorder.functions.append(self._function)
             return self._function(*args, **kwargs)

@@ -3,6 +3,7 @@
 import math
 
 from minidl.autograd import undoing
+from minidl.autograd.modes import modes
 from minidl.autograd.observing import composite
 from minidl.backend.core.compute import compute, widened
 from minidl.backend.core.layout import Shape
@@ -137,7 +138,7 @@ def _by_channel(
             f"{name} needs more than one value for each channel to take statistics but got the shape {x.shape}. "
             "Use larger inputs, or running statistics in eval mode."
         )
-    if not running or not x.size:
+    if not running or not x.size or modes.recomputing:
         return _standardize(x, weight, bias, axes, eps)
     old = undoing.Kept(*kept)
     blend = (momentum.data if isinstance(momentum, Tensor) else float(momentum), count / (count - 1), *running)

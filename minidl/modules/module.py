@@ -6,11 +6,13 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from minidl.autograd.hooks import Handle
 from minidl.autograd.modes import modes, setting
 from minidl.backend import devices
 from minidl.backend.core import dtypes, recording
 from minidl.backend.core.dtypes import DTypeLike
 from minidl.modules import loading, summary
+from minidl.modules.hooks import Hook, call_with_hooks
 from minidl.tensors import Parameter, Tensor
 from minidl.tensors.gradients import clear_grads
 
@@ -25,6 +27,7 @@ class Module(recording.Watched):
     """
 
     training: bool = True
+    _call_hooks: tuple[Hook, ...] = ()
     _buffer_names: tuple[str, ...] = ()
     _unsaved_names: frozenset[str] = frozenset()
     _running_names: tuple[str, ...] = ()  # Buffers that move in steps too small, or too far, for 16 bits.
@@ -38,14 +41,15 @@ class Module(recording.Watched):
         raise NotImplementedError(f"{type(self).__name__} cannot be called, since it defines no forward method.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        hooks = self._call_hooks
         if not modes.hooks:
-            return self.forward(*args, **kwargs)
+            return call_with_hooks(self, hooks, args, kwargs) if hooks else self.forward(*args, **kwargs)
         path, outer = modes.layer
         if outer is not None:
             own = next((prefix[:-1] for prefix, one in outer._walk() if one is self), type(self).__name__)
             path = f"{path}.{own}".strip(".")
         with setting(layer=(path, self)):
-            return self.forward(*args, **kwargs)
+            return call_with_hooks(self, hooks, args, kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, _COLLECTIONS):
@@ -77,6 +81,18 @@ class Module(recording.Watched):
         """Add a child, as assigning it to an attribute does."""
         self._check_member(name, module, Module)
         setattr(self, name, module)
+
+    def register_forward_pre_hook(self, hook: Any, *, prepend: bool = False, with_kwargs: bool = False) -> Handle:
+        """Call `hook(module, args)` before each call, until the result's `remove()`. It may return new arguments."""
+        return Handle(self, "_call_hooks", Hook("before", hook, with_kwargs), prepend)
+
+    def register_forward_hook(self, hook: Any, *, prepend: bool = False, with_kwargs: bool = False) -> Handle:
+        """Call `hook(module, args, output)` after each call, until the result's `remove()`. It may return an output."""
+        return Handle(self, "_call_hooks", Hook("after", hook, with_kwargs), prepend)
+
+    def register_full_backward_hook(self, hook: Any, prepend: bool = False) -> Handle:
+        """Call `hook(module, input_grads, output_grads)` on the way back. It may return new input gradients."""
+        return Handle(self, "_call_hooks", Hook("gradients", hook), prepend)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """The modules directly inside this one, each once, with their attribute names."""

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from minidl.autograd import undoing
+from minidl.autograd.modes import modes
 from minidl.backend.core import dtypes
 from minidl.backend.core.dtypes import DTypeLike
 from minidl.backend.core.layout import Shape
@@ -145,7 +146,7 @@ class _BatchNorm(_RunningNorm):
         momentum = 1 / (count + 1) if self.momentum is None and count is not None else self.momentum or 0.0
         own = self.training or mean is None
         y = normalization.batch_norm(x, mean, variance, self.weight, self.bias, own, momentum, self.eps)
-        if count is not None:
+        if count is not None and not modes.recomputing:
             undoing.Kept(count.data).hang(y._edge)
             count += 1
         return y

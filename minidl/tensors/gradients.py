@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from minidl.autograd import scaling, tape, undoing
-from minidl.autograd.modes import no_grad
+from minidl.autograd.modes import no_grad, setting
 from minidl.backend.core import recording, severed
 from minidl.backend.core.array import filled
 from minidl.backend.core.compute import Table, compute
@@ -16,7 +16,8 @@ from minidl.backend.core.layout import Shape
 from minidl.backend.core.scalar import Scalar, Write
 from minidl.backend.core.view import View
 from minidl.tensors import elementwise, selection
-from minidl.tensors.tensor import Tensor, edge_of
+from minidl.tensors.operation import Taped
+from minidl.tensors.tensor import Tensor, edge_of, edges_of
 
 
 class Rows(NamedTuple):
@@ -53,14 +54,15 @@ def _accumulate(first: Scalar, second: Scalar, dtype: DType) -> Scalar:
     return (first.astype(dtype) + second).astype(dtype)
 
 
-def _dense(gradient: Tensor | Rows) -> Tensor:
+def dense(gradient: Tensor | Rows) -> Tensor:
+    """A gradient of either kind as a tensor."""
     return gradient.dense() if isinstance(gradient, Rows) else gradient
 
 
 def _add(first: Tensor | Rows, second: Tensor | Rows, dtype: DType) -> Tensor | Rows:
     if isinstance(first, Rows) and isinstance(second, Rows):
         return selection.add_rows(first, second)
-    return elementwise.apply(_accumulate, (_dense(first), _dense(second), dtype))
+    return elementwise.apply(_accumulate, (dense(first), dense(second), dtype))
 
 
 def raw_grad(leaf: Tensor) -> Tensor | Rows | None:
@@ -87,7 +89,7 @@ def read_grad(leaf: Tensor) -> Tensor | None:
     """A leaf's gradient as a tensor of its own, which the user may keep or change."""
     gradient = raw_grad(leaf)
     if gradient is not None and not recording.read(leaf, "_grad_seen"):
-        array = _dense(gradient).data
+        array = dense(gradient).data
         set_raw_grad(leaf, Tensor(array.copy() if array.dtype == leaf.dtype else array.astype(leaf.dtype)), seen=True)
     return leaf._grad
 
@@ -95,12 +97,13 @@ def read_grad(leaf: Tensor) -> Tensor | None:
 def set_grad(leaf: Tensor, gradient: Tensor | None) -> None:
     """Replace a leaf's gradient with a user's."""
     if gradient is not None:
-        _check_gradient("grad", leaf, gradient)
+        check_gradient("grad", leaf, gradient)
         gradient = gradient.detach().astype(leaf.dtype)
     set_raw_grad(leaf, gradient, seen=gradient is not None)
 
 
-def _check_gradient(name: str, tensor: Tensor, gradient: Any) -> None:
+def check_gradient(name: str, tensor: Tensor, gradient: Any) -> None:
+    """Raise unless a user's `gradient` has the shape and device of `tensor`."""
     if not isinstance(gradient, Tensor):
         raise TypeError(f"{name} needs a tensor as the gradient but got {type(gradient).__name__}. Use md.tensor.")
     if (gradient.shape, gradient.device) != (tensor.shape, tensor.device):
@@ -124,7 +127,7 @@ def _start(name: str, output: Tensor, gradient: Tensor | None) -> tuple[tape.Edg
             stacklevel=4 if name == "backward" else 3,
         )
     if gradient is not None:
-        _check_gradient(name, output, gradient)
+        check_gradient(name, output, gradient)
         return edge, gradient.astype(output.dtype)
     if output.size != 1:
         raise ValueError(f"{name} needs one number but got the shape {output.shape}. Use .sum(), or pass a gradient.")
@@ -142,10 +145,27 @@ def backward(output: Tensor, gradient: Tensor | None, retain_graph: bool) -> Non
         found = tape.backward(*_start("backward", output, own), _add, retain_graph=retain_graph)
     with no_grad():
         for (leaf, _), value in found.items():
-            earlier = raw_grad(leaf)
-            if earlier is not None:
-                value = _add(earlier, value, leaf.dtype)
-            set_raw_grad(leaf, value if isinstance(value, Rows) else value.detach())
+            collect(leaf, _after_hooks(leaf, value))
+
+
+def collect(tensor: Tensor, gradient: Tensor | Rows) -> None:
+    """Add to a tensor's gradient."""
+    if (earlier := raw_grad(tensor)) is not None:
+        gradient = _add(earlier, gradient, tensor.dtype)
+    set_raw_grad(tensor, gradient if isinstance(gradient, Rows) else gradient.detach())
+
+
+def _after_hooks(leaf: Tensor, gradient: Tensor | Rows) -> Tensor | Rows:
+    for _, hook in recording.read(leaf, "_hooks"):
+        gradient = hook(gradient)
+    return gradient
+
+
+def backward_since(time: int, outputs: list[Tensor], grads: list[Any], create_graph: bool) -> dict[tape.Edge, Any]:
+    """The gradients at the leaves and at the results from before `time`, given those of several outputs."""
+    root = Taped("backward", lambda taped, grad: grads, [], edges_of(outputs), True)
+    start = root.link(outputs[0].data, [], [])
+    return tape.backward(start._edge, start, _add, None, create_graph, create_graph, time)
 
 
 def grad(
@@ -173,8 +193,11 @@ def grad(
     retain = create_graph if retain_graph is None else retain_graph
     with scaling.walk():
         found = tape.backward(*_start("md.grad", output, grad_output), _add, set(edges), retain, create_graph)
+    with setting(taping=create_graph):
+        leaves = dict.fromkeys(edge for edge in edges if edge[1] is None)
+        found |= {edge: _after_hooks(edge[0], found[edge]) for edge in leaves if edge in found}
     results = [
-        _dense(found[edge]).astype(tensor.dtype)
+        dense(found[edge]).astype(tensor.dtype)
         if edge in found
         else Tensor(filled(tensor.data.buffer.device, tensor.shape, 0, tensor.dtype))
         for tensor, edge in zip(tensors, edges, strict=True)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from minidl.autograd.hooks import Handle
 from minidl.autograd.modes import modes
 from minidl.autograd.observing import composite
 from minidl.autograd.tape import Edge
@@ -24,7 +25,17 @@ from minidl.backend.core.operators import Formula
 class Tensor(Methods):
     """An array on a device, with NumPy's methods and with gradients. Make one with `md.tensor`."""
 
-    __slots__ = ("__weakref__", "_base", "_base_edge", "_data", "_edge", "_grad", "_grad_seen", "_requires_grad")
+    __slots__ = (
+        "__weakref__",
+        "_base",
+        "_base_edge",
+        "_data",
+        "_edge",
+        "_grad",
+        "_grad_seen",
+        "_hooks",
+        "_requires_grad",
+    )
     _priority = 2
     _keeps_copy: ClassVar[bool] = False
 
@@ -36,6 +47,7 @@ class Tensor(Methods):
         self._edge: Edge | None = None  # The operation that made it; None for a leaf.
         self._grad: Any = None  # As its producer left it: any float dtype, maybe shared, maybe `Rows`.
         self._grad_seen = False  # Whether `_grad` is instead this tensor's own, as `.grad` hands it out.
+        self._hooks: tuple[Any, ...] = ()  # A leaf's. A computed tensor's are kept on the tape.
         self._base: Tensor | None = None  # For a view, the tensor that owns the elements, and its edge back then.
         self._base_edge: Edge | None = None
 
@@ -116,6 +128,14 @@ class Tensor(Methods):
     def backward(self, grad: Tensor | None = None, retain_graph: bool = False) -> None:
         """Add this tensor's gradient to `.grad` of every leaf that requires one. `grad` weights the elements."""
         gradients.backward(self, grad, retain_graph)
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Handle:
+        """Call `hook` on this tensor's gradient, until the result's `remove()`. It may return a new gradient."""
+        return hooks.add_hook(self, hook)
+
+    def retain_grad(self) -> None:
+        """Have `backward` fill `.grad` of this tensor, though it is a computed one."""
+        hooks.retain(self)
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A NumPy copy of the values. Waits for the device."""
@@ -229,7 +249,7 @@ class Tensor(Methods):
 class Parameter(Tensor):
     """A tensor that a module trains. Made from a tensor, whose elements it shares, or from host values."""
 
-    __slots__ = ()
+    __slots__ = ("__dict__",)  # Programs mark parameters with attributes, such as which to leave out of weight decay.
     _keeps_copy = True
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
@@ -295,4 +315,4 @@ def is_tracked(*operands: Any) -> bool:
 
 
 # These modules hold the operations behind the methods above, and are themselves written with tensors.
-from minidl.tensors import elementwise, gradients, indexing, matmul, reductions, views  # noqa: E402
+from minidl.tensors import elementwise, gradients, hooks, indexing, matmul, reductions, views  # noqa: E402

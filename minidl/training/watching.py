@@ -88,5 +88,6 @@ class Health:
         wider = ', or use precision="bfloat16"' if self._learner.precision == "float16" else ""
         raise FloatingPointError(
             f"{what} in epoch {self._position.epoch + 1}, by step {self._position.step}, so training stopped and saved "
-            f"nothing more. Lower the learning rate, set max_grad_norm, or scale the inputs{wider}."
+            f"nothing more. Lower the learning rate, set max_grad_norm, or scale the inputs{wider}. "
+            "To see which layer made a NaN, run fit inside `with md.detect_anomaly():`."
         )

@@ -4,7 +4,8 @@ import math
 import operator
 import secrets
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from minidl.backend.core import recording
@@ -56,6 +57,30 @@ def draw(device: Device, shape: Shape) -> tuple[Any, ...]:
     recorder.draws += 1
     key = recorder.late(device, "seed", lambda: random_state._seed)
     return key, recorder.late(device, "draws", lambda: random_state._draws), recorder.draws - 1, position(shape)
+
+
+def mark() -> tuple[int, int]:
+    """Where the stream stands: its seed and its draws, which in a recording are counted from that one's start."""
+    recorder = recording.current.recorder
+    return random_state._seed, random_state._draws if recorder is None else recorder.draws
+
+
+@contextmanager
+def rewound(place: tuple[int, int]) -> Iterator[None]:
+    """A block that draws what was drawn after `mark` gave `place`. The stream then goes on as if it had not run."""
+
+    def move(place: tuple[int, int]) -> None:
+        if recording.current.recorder is None:
+            random_state._seed, random_state._draws = place
+        else:
+            recording.current.recorder.draws = place[1]
+
+    later = mark()
+    move(place)
+    try:
+        yield
+    finally:
+        move(later)
 
 
 def random_bits(stream: tuple[Scalar, ...]) -> Scalar:
