@@ -32,6 +32,19 @@ from minidl.backend.devices import empty_cache, get_device, memory_stats, set_de
 from minidl.compiler import compile
 from minidl.io import load, save
 from minidl.tensors import Tensor
+from minidl.tensors.arranging import (
+    chunk,
+    eye,
+    flip,
+    linspace,
+    meshgrid,
+    repeat,
+    repeat_interleave,
+    roll,
+    tril,
+    triu,
+    unbind,
+)
 from minidl.tensors.creation import (
     arange,
     from_dlpack,
@@ -47,13 +60,27 @@ from minidl.tensors.creation import (
     zeros,
     zeros_like,
 )
+from minidl.tensors.distances import cdist, cosine_similarity, norm
+from minidl.tensors.einsum import einsum
 from minidl.tensors.elementwise import broadcast_to, elementwise
 from minidl.tensors.function import Function
 from minidl.tensors.gradcheck import gradcheck
 from minidl.tensors.gradients import grad
 from minidl.tensors.indexing import take_along_axis
 from minidl.tensors.joining import concatenate, split, stack
-from minidl.tensors.sorting import argsort, cumsum, randperm, sort, topk
+from minidl.tensors.maths import allclose, atan2, ceil, isclose, isinf, isnan, masked_fill, nan_to_num, round, rsqrt
+from minidl.tensors.scattering import (
+    bernoulli,
+    bincount,
+    index_add,
+    multinomial,
+    nonzero,
+    scatter,
+    scatter_add,
+    searchsorted,
+    unique,
+)
+from minidl.tensors.sorting import argsort, cumprod, cumsum, randperm, sort, topk
 
 if TYPE_CHECKING:
     from minidl import costs, data, distributed, functional, models, modules, optim, training
@@ -68,24 +95,36 @@ __all__ = [
     "Trainer",
     "abs",
     "acos",
+    "allclose",
     "allow_tf32",
     "arange",
     "argsort",
+    "atan2",
     "autocast",
+    "bernoulli",
+    "bincount",
     "broadcast_to",
+    "cdist",
+    "ceil",
+    "chunk",
     "clip",
     "compile",
     "concatenate",
     "cos",
+    "cosine_similarity",
     "costs",
+    "cumprod",
     "cumsum",
     "data",
     "distributed",
+    "einsum",
     "elementwise",
     "empty_cache",
     "erf",
     "exp",
     "expm1",
+    "eye",
+    "flip",
     "floor",
     "from_dlpack",
     "full",
@@ -93,16 +132,27 @@ __all__ = [
     "get_device",
     "grad",
     "gradcheck",
+    "index_add",
+    "isclose",
     "isfinite",
+    "isinf",
+    "isnan",
+    "linspace",
     "load",
     "log",
     "log1p",
+    "masked_fill",
     "maximum",
     "memory_stats",
+    "meshgrid",
     "minimum",
     "models",
     "modules",
+    "multinomial",
+    "nan_to_num",
     "no_grad",
+    "nonzero",
+    "norm",
     "ones",
     "ones_like",
     "optim",
@@ -113,7 +163,15 @@ __all__ = [
     "randn_like",
     "random_state",
     "randperm",
+    "repeat",
+    "repeat_interleave",
+    "roll",
+    "round",
+    "rsqrt",
     "save",
+    "scatter",
+    "scatter_add",
+    "searchsorted",
     "seed",
     "set_device",
     "sigmoid",
@@ -130,6 +188,10 @@ __all__ = [
     "tensor",
     "topk",
     "training",
+    "tril",
+    "triu",
+    "unbind",
+    "unique",
     "where",
     "zeros",
     "zeros_like",

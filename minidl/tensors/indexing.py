@@ -143,6 +143,15 @@ def write(x: Tensor, index: Any, value: Any) -> None:
         view.copy_(selection.replaced(view, chosen, value))
 
 
+@composite
+def add_at(x: Tensor, indices: tuple[Any, ...], values: Tensor) -> Tensor:
+    """A copy of `x` with `values` added at `indices`, an array for each leading axis. Repeated indices add up."""
+    chosen = _select(x, [_as_index(index, x.data.buffer.device) for index in indices])
+    shape, dtype = chosen.shape + x.shape[len(chosen.sizes) :], x.dtype if dtypes.is_float(x.dtype) else dtypes.int64
+    values = values if values.shape == shape else elementwise.broadcast_to(values, shape)
+    return (x + selection.scatter_add(values.astype(dtype), chosen)).astype(x.dtype)
+
+
 def _aligned(value: Tensor, shape: layout.Shape, order: list[int]) -> Tensor:
     """`value`, which is meant for `shape` permuted by `order`, with its axes as in `shape`."""
     wanted, padded = tuple(shape[axis] for axis in order), (1,) * len(shape) + value.shape

@@ -162,7 +162,7 @@ def gather(x: Tensor, chosen: Selection, sparse: bool = False) -> Array:
 
 @gather.gradient("chosen")
 def _(taped: Taped, grad: Tensor, x: Like, chosen: Selection, sparse: bool) -> Gradients:
-    return [_as_rows(grad.data, chosen) if sparse and not modes.taping else _scatter_add(grad, chosen)]
+    return [_as_rows(grad.data, chosen) if sparse and not modes.taping else scatter_add(grad, chosen)]
 
 
 gather.name = "indexing"
@@ -197,7 +197,7 @@ def _summed_rows(values: Array, chosen: Selection) -> tuple[Array, Array]:
 
 
 @Operation
-def _scatter_add(values: Tensor, chosen: Selection) -> Array:
+def scatter_add(values: Tensor, chosen: Selection) -> Array:
     """Zeros, with `values` added into the chosen elements: the transpose of `gather`."""
     rest = values.shape[len(chosen.shape) :]
     result = filled(values.data.buffer.device, chosen.sizes + rest, 0, values.dtype)
@@ -210,7 +210,7 @@ def _scatter_add(values: Tensor, chosen: Selection) -> Array:
     return result
 
 
-_scatter_add.gradient("chosen")(lambda taped, grad, values, chosen: [gather(grad, chosen)])
+scatter_add.gradient("chosen")(lambda taped, grad, values, chosen: [gather(grad, chosen)])
 
 
 def winners(chosen: Selection, device: Device, trailing: int) -> Array:

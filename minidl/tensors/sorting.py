@@ -1,4 +1,4 @@
-"""Sorting, the largest elements, running sums and random permutations."""
+"""Sorting, the largest elements, running sums and products, and random permutations."""
 
 from minidl.autograd.observing import composite
 from minidl.backend import devices
@@ -9,6 +9,7 @@ from minidl.backend.core.dtypes import DTypeLike
 from minidl.backend.core.operators import float_bits, where
 from minidl.backend.core.scalar import Scalar
 from minidl.tensors.indexing import along_axis
+from minidl.tensors.joining import concatenate
 from minidl.tensors.operation import Gradients, Like, Operation, Taped
 from minidl.tensors.selection import running_sums, stable_order
 from minidl.tensors.tensor import Tensor, require_tensor, with_headroom
@@ -66,6 +67,18 @@ def topk(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tenso
 def cumsum(x: Tensor, axis: int | None = None) -> Tensor:
     """The running sums along `axis`; None flattens first. Bools and integers give int64."""
     return _scan(*_along("cumsum", with_headroom(x), axis))
+
+
+@composite
+def cumprod(x: Tensor, axis: int | None = None) -> Tensor:
+    """The running products along `axis`; None flattens first. Bools and integers give int64."""
+    x, axis = _along("cumprod", x, axis)
+    dtype = x.dtype if dtypes.is_float(x.dtype) else dtypes.int64
+    rows = x.swapaxes(0, axis).astype(dtypes.wide(dtype)).clone()
+    # Each round doubles how far back the products reach. No gradient then divides, so all are right beside a zero.
+    for power in range(max(len(rows) - 1, 0).bit_length()):
+        rows = concatenate([rows[: 2**power], rows[2**power :] * rows[: -(2**power)]])
+    return rows.swapaxes(0, axis).astype(dtype)
 
 
 @Operation
