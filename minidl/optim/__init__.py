@@ -4,6 +4,7 @@ from minidl.optim import lr_scheduler
 from minidl.optim.ema import EMA
 from minidl.optim.gradients import clip_grad_norm
 from minidl.optim.loss_scaler import LossScaler
+from minidl.optim.muon import Muon
 from minidl.optim.optimizer import Optimizer
 from minidl.optim.rules import SGD, SMORMS3, Adadelta, Adagrad, Adam, AdamW, Nesterov, RMSProp, RMSPropGraves
 
@@ -18,6 +19,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "LossScaler",
+    "Muon",
     "Nesterov",
     "Optimizer",
     "RMSProp",

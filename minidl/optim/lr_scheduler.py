@@ -12,14 +12,20 @@ from minidl.optim.groups import plain
 from minidl.optim.optimizer import Optimizer
 
 __all__ = [
+    "ChainedScheduler",
+    "ConstantLR",
     "CosineAnnealingLR",
+    "CosineAnnealingWarmRestarts",
     "ExponentialLR",
     "LRScheduler",
     "LambdaLR",
     "LinearLR",
     "MultiStepLR",
+    "MultiplicativeLR",
     "OneCycleLR",
+    "PolynomialLR",
     "ReduceLROnPlateau",
+    "SequentialLR",
     "StepLR",
 ]
 
@@ -218,6 +224,135 @@ class LambdaLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         return [base * factor(self.last_epoch) for base, factor in zip(self.base_lrs, self.lr_lambdas, strict=True)]
+
+
+class MultiplicativeLR(LambdaLR):
+    """Multiplies the rate by lr_lambda(t) at every step."""
+
+    def get_lr(self) -> list[float]:
+        pairs = zip(self.get_last_lr(), self.lr_lambdas, strict=True)
+        return [rate * factor(self.last_epoch) if self.last_epoch else rate for rate, factor in pairs]
+
+
+class ConstantLR(LRScheduler):
+    """Multiplies the rate by `factor` for the first `total_iters` steps."""
+
+    def __init__(self, optimizer: Optimizer, factor: float = 1 / 3, total_iters: int = 5, last_epoch: int = -1) -> None:
+        self.factor = self._number("factor", factor, 1e-30, 1)
+        self.total_iters = self._number("total_iters", total_iters)
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return self._times(self.factor ** ((self.last_epoch == 0) - (self.last_epoch == self.total_iters)))
+
+
+class PolynomialLR(LRScheduler):
+    """η = η₀(1 − t/total_iters)^power, and 0 from then on."""
+
+    def __init__(self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1) -> None:
+        self.total_iters, self.power = self._number("total_iters", total_iters, 1), self._number("power", power)
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        left = self.total_iters - self.last_epoch
+        return self._times((left / (left + 1)) ** self.power if self.last_epoch and left >= 0 else 1)
+
+
+class CosineAnnealingWarmRestarts(LRScheduler):
+    """Half a cosine from η₀ to `eta_min` in `T_0` steps, and then again, each time `T_mult` times as long."""
+
+    def __init__(
+        self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
+    ) -> None:
+        self.T_0, self.T_mult = self._number("T_0", T_0, 1), self._number("T_mult", T_mult, 1)
+        self.eta_min = self._number("eta_min", eta_min)
+        super().__init__(optimizer, last_epoch)
+
+    def step(self, epoch: float | None = None) -> None:
+        """Advance by one, or go to `epoch`, which may be a fraction."""
+        if epoch is None:
+            return self._advance()
+        recording.refuse("Stepping a schedule", "Call scheduler.step() between calls, which records nothing.")
+        self._set(self._rates_at(self._number("epoch", epoch)))
+        self.last_epoch = math.floor(epoch)
+
+    def get_lr(self) -> list[float]:
+        return self._rates_at(self.last_epoch)
+
+    def _rates_at(self, time: float) -> list[float]:
+        length, time = self.T_0, time % self.T_0 if self.T_mult == 1 else time
+        while time >= length:
+            time, length = time - length, length * self.T_mult
+        share = (1 + math.cos(math.pi * time / length)) / 2
+        return [self.eta_min + (base - self.eta_min) * share for base in self.base_lrs]
+
+
+class _Combined(LRScheduler):
+    """A schedule that steps others."""
+
+    def __init__(self, optimizer: Optimizer | None, schedulers: Sequence[LRScheduler]) -> None:
+        name, self._schedulers = type(self).__name__, list(schedulers)
+        if not self._schedulers or any(isinstance(one, ReduceLROnPlateau) for one in self._schedulers):
+            raise ValueError(f"{name} needs at least one schedule, and none that is stepped with a metric.")
+        self._attach(self._schedulers[0].optimizer if optimizer is None else optimizer)
+        if any(one.optimizer is not self.optimizer for one in self._schedulers):
+            raise ValueError(f"{name} needs schedules of one optimizer. Make them all with the same one.")
+        self.base_lrs, self.last_epoch = list(self._schedulers[0].base_lrs), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "schedules": [one.state_dict() for one in self._schedulers]}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        before = self.state_dict()
+        if before.keys() - saved.keys() or len(saved["schedules"]) != len(self._schedulers):
+            raise ValueError(f"The saved state is not that of a {type(self).__name__} of {len(self._schedulers)}.")
+        try:
+            # The schedule that is in charge goes last, since one may also set the momentum.
+            pairs = zip(self._schedulers, saved["schedules"])
+            for one, state in sorted(pairs, key=lambda pair: pair[1].get("last_epoch", 0) > 0):
+                one.load_state_dict(state)
+        except ValueError:
+            self.load_state_dict(before)
+            raise
+        for key in before.keys() - {"lrs", "schedules"}:
+            setattr(self, key, list(saved[key]) if isinstance(before[key], tuple) else saved[key])
+
+
+class SequentialLR(_Combined):
+    """Follows each of `schedulers` in turn. The next one starts, from its first rate, at each of `milestones`."""
+
+    def __init__(
+        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int], last_epoch: int = -1
+    ) -> None:
+        super().__init__(optimizer, schedulers)
+        self.milestones = [self._number("each milestone", one) for one in milestones]
+        if len(self.milestones) != len(self._schedulers) - 1 or self.milestones != sorted(self.milestones):
+            raise ValueError(f"SequentialLR needs {len(self._schedulers) - 1} rising milestones but got {milestones}.")
+        self.last_epoch = -1
+        for _ in range(last_epoch + 2):
+            self._advance()
+
+    def _advance(self) -> None:
+        now = self.last_epoch + 1
+        current = self._schedulers[sum(now >= one for one in self.milestones)]
+        if now in (0, *self.milestones):
+            self._set(current.base_lrs)
+            current.last_epoch = -1
+        current._advance()
+        self.last_epoch = now
+
+
+class ChainedScheduler(_Combined):
+    """Steps all of `schedulers` at every step, so that their factors multiply."""
+
+    def __init__(self, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None = None) -> None:
+        super().__init__(optimizer, schedulers)
+
+    def _advance(self) -> None:
+        for one in self._schedulers:
+            one.last_epoch = self.last_epoch
+            one._advance()
+        self.last_epoch += 1
 
 
 class OneCycleLR(LRScheduler):

@@ -134,7 +134,8 @@ class Optimizer(recording.Watched):
                 if device not in numbers:
                     numbers[device] = _numbers(device, group, choices)
                 lowered = copies.live_copies(weight)
-                *before, update, norms = self._kernels(parameter, gradient, lowered, choices, starts, numbers[device])
+                prepared = self._prepare(parameter, gradient, group)
+                *before, update, norms = self._kernels(parameter, *prepared, lowered, choices, starts, numbers[device])
                 if norms and (shard := shard_of(parameter)) is not None:
                     partial_norms += [(shard.group, norm) for norm in norms]
                 turn = _UPDATE + sum(weight.overlaps(other) for other, _ in written[weight.buffer])
@@ -151,10 +152,15 @@ class Optimizer(recording.Watched):
             for weight, lowered in updated:
                 copies.mark_written(weight, lowered)
 
+    def _prepare(self, parameter: Tensor, gradient: Tensor | Rows, group: Any) -> tuple[Tensor | Rows, tuple[Any, ...]]:
+        """The gradient to apply, and operands that come from the whole tensor. The rule gets them after its norms."""
+        return gradient, ()
+
     def _kernels(
         self,
         parameter: Tensor,
         gradient: Tensor | Rows,
+        extras: tuple[Any, ...],
         lowered: list[Array],
         choices: Choices,
         starts: dict[str, float],
@@ -171,12 +177,13 @@ class Optimizer(recording.Watched):
             row, values, stored = gradient.places, gradient.values.data, list(map(row_table, stored))
         else:
             row, values = None, gradient.data
-        operands = (choices, row, values, step, *stored[len(lowered) :], *numbers)
+        operands: tuple[Any, ...] = (choices, row, values, step, *stored[len(lowered) :], *numbers)
         measure, norms = None, ()
         if formulas.hook is not None:
             _, measure, norms = describe(formulas.norms, operands, tuple(range(weight.ndim)))
         repeats = Fixed(len(lowered) + (weight.dtype in dtypes.HALVES))
-        update = describe(formulas.update, (*operands, *status.gate, repeats, *norms), out=[*stored, status.nonfinite])
+        operands += (*status.gate, repeats, *norms, *extras)
+        update = describe(formulas.update, operands, out=[*stored, status.nonfinite])
         return count, measure, update[1], norms
 
     def state_dict(self) -> dict[str, Any]:

@@ -18,6 +18,11 @@ CASES = [
     ("LinearLR", {"start_factor": 1, "end_factor": 0, "total_iters": 30}),
     ("CosineAnnealingLR", {"T_max": 15, "eta_min": 0.001}),
     ("LambdaLR", {"lr_lambda": [lambda step: 1 / (1 + step), lambda step: step / 50]}),
+    ("MultiplicativeLR", {"lr_lambda": lambda step: 1 - step / 100}),
+    ("ConstantLR", {"factor": 0.2, "total_iters": 20}),
+    ("PolynomialLR", {"total_iters": 30, "power": 0.9}),
+    ("CosineAnnealingWarmRestarts", {"T_0": 6}),
+    ("CosineAnnealingWarmRestarts", {"T_0": 3, "T_mult": 2, "eta_min": 0.01}),
     ("OneCycleLR", {"max_lr": [1, 2], "total_steps": 41}),
     ("OneCycleLR", {"max_lr": 1, "epochs": 6, "steps_per_epoch": 7, "three_phase": True, "anneal_strategy": "linear"}),
     ("ReduceLROnPlateau", {"patience": 2, "cooldown": 1, "min_lr": [1e-3, 0]}),
@@ -64,6 +69,34 @@ def test_schedules_combine_as_in_pytorch():
         return follow(range(20), module.LinearLR(optimizer), module.CosineAnnealingLR(optimizer, 20))
 
     assert combined(lr_scheduler, ours()) == pytest.approx(combined(torch.optim.lr_scheduler, theirs()))
+
+
+def sequential(module, optimizer):
+    stages = [module.LinearLR(optimizer, 0.1), module.CosineAnnealingLR(optimizer, 12), module.StepLR(optimizer, 4)]
+    return module.SequentialLR(optimizer, stages, [5, 17])
+
+
+def chained(module, optimizer):
+    return module.ChainedScheduler([module.ConstantLR(optimizer, 0.5, 20), module.ExponentialLR(optimizer, 0.9)])
+
+
+@pytest.mark.parametrize("make", [sequential, chained])
+def test_a_schedule_of_schedules_matches_pytorch_across_a_file(make, tmp_path):
+    first, second = make(lr_scheduler, ours()), make(lr_scheduler, ours())
+    rates = follow(range(13), first)
+    md.save(tmp_path / "run.h5", nn.Module(), state={"schedule": first})
+    md.load(tmp_path / "run.h5", nn.Module(), state={"schedule": second})
+    expected = follow(range(40), make(torch.optim.lr_scheduler, theirs()))
+    assert rates + follow(range(13, 40), second) == pytest.approx(expected, abs=1e-12)
+
+
+def test_warm_restarts_take_fractions_of_an_epoch():
+    mine = lr_scheduler.CosineAnnealingWarmRestarts(ours(), 2, 3)
+    other = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(theirs(), 2, 3)
+    for epoch in (0.5, 2.25, 7.9, 8.5):
+        mine.step(epoch)
+        other.step(epoch)
+        assert mine.get_last_lr() == pytest.approx(other.get_last_lr())
 
 
 def test_one_cycle_ends_at_its_last_rate_and_then_refuses():
