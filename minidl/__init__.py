@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from minidl.autograd.anomalies import detect_anomaly
 from minidl.autograd.modes import allow_tf32, autocast, no_grad
 from minidl.backend.core.operators import (
     abs,
@@ -45,6 +46,7 @@ from minidl.tensors.arranging import (
     triu,
     unbind,
 )
+from minidl.tensors.checkpointing import checkpoint
 from minidl.tensors.creation import (
     arange,
     from_dlpack,
@@ -106,6 +108,7 @@ __all__ = [
     "broadcast_to",
     "cdist",
     "ceil",
+    "checkpoint",
     "chunk",
     "clip",
     "compile",
@@ -116,6 +119,7 @@ __all__ = [
     "cumprod",
     "cumsum",
     "data",
+    "detect_anomaly",
     "distributed",
     "einsum",
     "elementwise",

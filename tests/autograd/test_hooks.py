@@ -126,7 +126,7 @@ def test_a_checkpoint_saves_memory_eagerly_and_compiled(device):
     def planned(call):
         step = md.compile(lambda x: loss(x, call).backward())
         step(md.randn((512, 8)))
-        return float(step.explain().rpartition(" MB")[0].rpartition(" ")[2])
+        return float(step.explain().rpartition(" MiB planned")[0].rpartition(" ")[2])
 
     def plain(function, x):
         return function(x)
