@@ -20,7 +20,6 @@ if args.device:
     md.set_device(args.device)
 group = md.distributed.init()
 md.seed(0)
-precision = "float32" if md.get_device() == "cpu" else "bfloat16"
 
 x_train, y_train, x_test, y_test = data.load(args.data)
 x_train, x_test = data.as_images(x_train), data.as_images(x_test)
@@ -52,7 +51,7 @@ steps = args.epochs * data.count_batches(len(x_train), batch_size, drop_last=Tru
 schedule = optim.lr_scheduler.OneCycleLR(optimizer, max_lr=4e-3, total_steps=steps)
 augment = data.Augment(mean=x_train.mean(), std=x_train.std(), shift=min(height, width) // 14)
 
-trainer = md.Trainer(model, head, optimizer, precision, scheduler=schedule, schedule_every="step", group=group)
+trainer = md.Trainer(model, head, optimizer, "auto", scheduler=schedule, schedule_every="step", group=group)
 trainer.fit(x_train, y_train, epochs=args.epochs, batch_size=batch_size, augment=augment, drop_last=True)
 embeddings = trainer.predict(x_test)
 

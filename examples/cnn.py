@@ -17,7 +17,6 @@ args = parser.parse_args()
 if args.device:
     md.set_device(args.device)
 md.seed(0)
-precision = "float32" if md.get_device() == "cpu" else "bfloat16"
 
 x_train, y_train, x_test, y_test = data.load(args.data)
 x_train, x_test = data.as_images(x_train), data.as_images(x_test)
@@ -46,7 +45,7 @@ steps = args.epochs * data.count_batches(len(x_train), 128)
 schedule = optim.lr_scheduler.OneCycleLR(optimizer, max_lr=4e-3, total_steps=steps)
 normalise = data.Augment(mean=x_train.mean(), std=x_train.std())
 
-trainer = md.Trainer(model, cost, optimizer, precision, scheduler=schedule, schedule_every="step")
+trainer = md.Trainer(model, cost, optimizer, "auto", scheduler=schedule, schedule_every="step")
 trainer.fit(x_train, y_train, epochs=args.epochs, batch_size=128, augment=normalise)
 predictions = trainer.predict(x_test).argmax(axis=1)
 print(f"Test accuracy: {np.mean(predictions == y_test):.2%}")
@@ -54,5 +53,5 @@ print(f"Test accuracy: {np.mean(predictions == y_test):.2%}")
 md.save(args.output, model)
 loaded = network()
 md.load(args.output, loaded)
-again = md.Trainer(loaded, precision=precision).predict(x_test, augment=normalise).argmax(axis=1)
+again = md.Trainer(loaded, precision="auto").predict(x_test, augment=normalise).argmax(axis=1)
 print(f"Loaded from {args.output}, a new model agrees on {np.mean(again == predictions):.0%} of the test set.")

@@ -25,7 +25,6 @@ args = parser.parse_args()
 if args.device:
     md.set_device(args.device)
 md.seed(0)
-precision = "float32" if md.get_device() == "cpu" else "bfloat16"
 
 x_train, y_train, x_test, y_test = data.load(args.data, size=args.size)
 x_train, x_test = (x.repeat(3 // x.shape[1], axis=1) for x in (x_train, x_test))  # Grey to RGB.
@@ -40,7 +39,7 @@ model.fc = nn.Linear(model.fc.in_features, len(classes))
 
 optimizer = optim.AdamW(model.fc.parameters(), lr=1e-2)
 schedule = optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs * data.count_batches(len(x_train), 32))
-trainer = md.Trainer(model, costs.CrossEntropy(), optimizer, precision, schedule, "step", metrics=["accuracy"])
+trainer = md.Trainer(model, costs.CrossEntropy(), optimizer, "auto", schedule, "step", metrics=["accuracy"])
 trainer.fit(x_train, y_train, args.epochs, batch_size=32, augment=augment)
 print(f"Test accuracy: {trainer.evaluate(x_test, y_test)['accuracy']:.2%}")
 

@@ -22,7 +22,6 @@ args = parser.parse_args()
 if args.device:
     md.set_device(args.device)
 md.seed(0)
-precision = "float32" if md.get_device() == "cpu" else "bfloat16"
 
 images = md.tensor(data.as_images(data.load(args.data).x_train), "float32")
 images = 2 * (images - images.min()) / (images.max() - images.min()) - 1  # The range of tanh.
@@ -60,7 +59,7 @@ average, cost = optim.EMA(generator, decay=0.99), costs.BCE()
 def step(real):
     ones, zeros = md.ones((len(real),)), md.zeros((len(real),))
     real = real.detach().requires_grad_()
-    with md.autocast(precision):
+    with md.autocast("auto"):
         fake = generator(md.randn((len(real), latent, 1, 1)))
         scores = critic(real)
         critic_loss = cost(scores, ones) + cost(critic(fake.detach()), zeros)
@@ -71,7 +70,7 @@ def step(real):
     critic_optimizer.step()
 
     critic.requires_grad_(False)  # The generator's turn needs no gradients for the critic's weights.
-    with md.autocast(precision):
+    with md.autocast("auto"):
         generator_loss = cost(critic(fake), ones)
     critic.requires_grad_(True)
     generator_optimizer.zero_grad()

@@ -46,7 +46,7 @@ schedule = optim.lr_scheduler.OneCycleLR(optimizer, max_lr=3e-3, total_steps=arg
 def loss_on(source):
     """The loss on a batch of passages, which are drawn on the device."""
     passages = source[md.randint(0, len(source) - args.context, (args.batch_size, 1)) + md.arange(args.context + 1)]
-    with md.autocast(None if md.get_device() == "cpu" else "bfloat16"):
+    with md.autocast("auto"):
         return cost(model(passages[:, :-1]).flatten(0, 1), passages[:, 1:].flatten())
 
 

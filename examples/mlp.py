@@ -18,7 +18,6 @@ args = parser.parse_args()
 if args.device:
     md.set_device(args.device)
 md.seed(0)
-precision = "float32" if md.get_device() == "cpu" else "bfloat16"
 
 splits = data.load(args.data)
 mean, std = float(splits.x_train.mean()), float(splits.x_train.std())
@@ -46,7 +45,7 @@ schedule = optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs)
 @md.compile  # Without this line the results are the same, only slower.
 def step(rows):
     optimizer.zero_grad()
-    with md.autocast(precision):
+    with md.autocast("auto"):
         loss = cost(model(x_train[rows]), y_train[rows])
     loss.backward()
     optimizer.step()

@@ -19,7 +19,6 @@ args = parser.parse_args()
 if args.device:
     md.set_device(args.device)
 md.seed(0)
-precision = "float32" if md.get_device() == "cpu" else "bfloat16"
 
 x_train, y_train, x_test, y_test = data.load(args.data)
 x_train, x_test = data.as_images(x_train), data.as_images(x_test)
@@ -59,7 +58,7 @@ schedule = optim.lr_scheduler.OneCycleLR(
     anneal_strategy="linear",
     cycle_momentum=False,
 )
-trainer = md.Trainer(model, costs.CrossEntropy(label_smoothing=0.1), optimizer, precision, schedule, "step")
+trainer = md.Trainer(model, costs.CrossEntropy(label_smoothing=0.1), optimizer, "auto", schedule, "step")
 history = trainer.fit(
     x_train,
     y_train,

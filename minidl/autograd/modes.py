@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar, cast
 
+from minidl.backend import devices
 from minidl.backend.core import dtypes
 from minidl.backend.core.dtypes import DType, DTypeLike
 
@@ -55,9 +56,12 @@ def no_grad() -> setting:
 def autocast(dtype: DTypeLike | None = "bfloat16") -> setting:
     """A block, or a decorator, in which matrix products and convolutions run in "bfloat16" or "float16".
 
+    "auto" is bfloat16 where the default device has it in hardware, and else off.
     "float32" or None turns it off. Weights stay float32, and float64 operands are left alone. Under float16, sums,
     variances, products, powers, squares and exponentials of float16 tensors are float32.
     """
+    if isinstance(dtype, str) and dtype == "auto":  # float16 would need a LossScaler.
+        dtype = "bfloat16" if devices.resolve().fastest_dtype == "bfloat16" else None
     chosen = dtypes.float32 if dtype is None else dtypes.as_dtype(dtype)
     if chosen not in (*dtypes.HALVES, dtypes.float32):
         raise ValueError(f'autocast needs "bfloat16", "float16" or "float32" but got {chosen}.')

@@ -153,6 +153,11 @@ class CrossEntropy(_ClassCost):
         spread = None if weights is None else weights.reshape(-1, *[1] * (scores.ndim - 2))
         smoothing: tuple[Any, ...] = (1.0 - self.label_smoothing, self.label_smoothing / scores.shape[1])
         if target.shape == scores.shape and dtypes.is_float(target.dtype):
+            if scores.shape[1] == 1:
+                raise ValueError(
+                    f"CrossEntropy got one score a row, {scores.shape}, and the softmax of one score is always 1. "
+                    "For yes-or-no targets use BCE; or give the model an output for each class."
+                )
             loss = self._unbatched(self._of_probabilities(scores, target, spread, *smoothing), prediction)
             return self._reported(loss, self._fixed_divisor(scores.shape), scores, target)
         labels, divisor = self._labels(

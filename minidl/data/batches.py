@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,7 @@ class ArrayBatches:
 
     def __init__(self, x: Any, y: Any, batch_size: int, drop_last: bool, device: Device, floating: DType) -> None:
         self.columns = {name: Column(name, values, floating) for name, values in parts_of(x, y).items()}
+        self.fields = {name: column.fields for name, column in self.columns.items() if column.fields}
         self.samples, self._device = common_length(self.columns), device
         self.count = count_batches(self.samples, batch_size, drop_last)
         if not self.count:
@@ -54,6 +55,11 @@ class ArrayBatches:
         self._kept: Parts | None = None
         self._blocks_key: tuple[int, int] | None = None
         self._ready: tuple[tuple[int, int], int] | None = None  # What the window is already shuffled for.
+
+    def expect(self, fields: Mapping[str, tuple[Any, ...]]) -> None:
+        """Raise unless its frames have these columns."""
+        for column in self.columns.values():
+            column.expect(fields)
 
     def open_window(self, spare: Window | None) -> Window:
         """The window that `shuffled` fills: `spare` if it fits, so that steps recorded for that one still serve."""

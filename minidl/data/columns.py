@@ -34,7 +34,7 @@ class Column:
         if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
             raise ValueError(f"{name} has masked values. Fill them with {name}.filled(value), or drop such samples.")
         self.name, self.on_disk = name, is_on_disk(values)
-        self.fields = tuple(values.columns) if hasattr(values, "iloc") and values.ndim == 2 else ()  # A frame's.
+        self.fields = tuple(values.columns) if hasattr(values, "columns") and hasattr(values, "to_numpy") else ()
         self.values = values if self.on_disk else self._in_memory(values)
         self.shape: tuple[int, ...] = tuple(self.values.shape)
         self.dtype = _device_dtype(name, self.values, floating)
@@ -42,6 +42,15 @@ class Column:
             raise ValueError(f"{name} needs its samples along a first axis but is the single value {values!r}.")
         if not self.on_disk:
             self.values = self._checked(self.values, range(self.shape[0]))
+
+    def expect(self, trained: Mapping[str, tuple[Any, ...]]) -> None:
+        """Raise if it is a frame with other columns than the one in training. A model sees only their places."""
+        wanted = trained.get(self.name, self.fields)
+        if self.fields != wanted and (all(map(_are_names, (self.fields, wanted))) or {*self.fields} == {*wanted}):
+            raise ValueError(
+                f"{self.name} has the columns {list(self.fields)}, but in training their order is {list(wanted)}. "
+                "Take those, in that order: frame[training_frame.columns]."
+            )
 
     def read(self, rows: range | np.ndarray) -> np.ndarray:
         """The samples with these ascending numbers."""
@@ -102,6 +111,11 @@ class Column:
     def _entry(self, place: tuple[Any, ...]) -> str:
         field = f", in the column {self.fields[place[1]]!r}," if self.fields else ""
         return f"{self.name}[{', '.join(map(str, place))}]{field}"
+
+
+def _are_names(fields: tuple[Any, ...]) -> bool:
+    """Whether a frame's columns have names, and not just their numbers."""
+    return {*fields} != {*range(len(fields))}
 
 
 def is_on_disk(values: Any) -> bool:

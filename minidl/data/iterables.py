@@ -24,6 +24,12 @@ class IterableBatches:
         self._source, self._drop_last, self._device, self._floating = source, drop_last, device, floating
         self.once = isinstance(source, Iterator)
         self.count, self.settings, self.columns = None, dict[str, int](), dict[str, Column]()
+        self.fields: dict[str, tuple[Any, ...]] = {}  # The columns of the first frames that it gives.
+        self._expected: Mapping[str, tuple[Any, ...]] = self.fields
+
+    def expect(self, fields: Mapping[str, tuple[Any, ...]]) -> None:
+        """Have it raise at a frame that has not these columns."""
+        self._expected = fields
 
     def open_window(self, spare: Any) -> Any:
         """There is none: steps get the batches as arguments."""
@@ -75,6 +81,9 @@ class IterableBatches:
             moved = values.detach().to(self._device.name)
             return (moved.astype(self._floating) if moved.dtype == dtypes.float64 else moved).clone()
         column = Column(name, values, self._floating)
+        column.expect(self._expected)
+        if column.fields:
+            self.fields.setdefault(name, column.fields)
         return Tensor(from_host(column.read(range(column.shape[0])), self._device))
 
 

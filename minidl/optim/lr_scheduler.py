@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from minidl.backend.core import recording
 from minidl.functional.inputs import require_number
 from minidl.optim.groups import plain
+from minidl.optim.held import is_plain, restored, state_of
 from minidl.optim.optimizer import Optimizer
 
 __all__ = [
@@ -65,19 +69,37 @@ class LRScheduler:
         self._advance()
 
     def state_dict(self) -> dict[str, Any]:
-        """The position, the settings and the present rates. Functions are left out."""
-        kept = {name: plain(value) for name, value in vars(self).items() if _is_plain(plain(value))}
-        return {**kept, "lrs": self.get_last_lr()}
+        """The position, the settings, the present rates, and the state of what it holds. Functions are left out."""
+        kept = {name: copy.deepcopy(value) for name, value in vars(self).items() if is_plain(value)}
+        held = {name: state_of(value, (self,)) for name, value in vars(self).items() if name not in kept}
+        held = {name: state for name, state in held.items() if state is not None}
+        return {**kept, "lrs": self.get_last_lr(), "kind": type(self).__name__, "held": held}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Continue from what `state_dict` gave. If any of it does not fit, nothing changes."""
-        name, own = type(self).__name__, self.state_dict()
-        if missing := sorted(own.keys() - saved.keys()):
-            raise ValueError(f"The saved state lacks {missing}, so it is not {name}'s. Use the schedule that saved it.")
+        name, own, advice = type(self).__name__, self.state_dict(), "Use the schedule that saved it."
+        if saved.get("kind", name) != name:
+            raise ValueError(f"The saved state is {saved['kind']}'s, so it is not {name}'s. {advice}")
+        if missing := sorted(own.keys() - {"kind", "held", *saved, *saved.get("held", ())}):
+            raise ValueError(f"The saved state lacks {missing}, so it is not {name}'s. {advice}")
+        extra = sorted(saved.keys() - {*own, *vars(self)})
+        if extra and "kind" not in saved and type(self).__module__ == __name__:
+            raise ValueError(f"The saved state has {extra}, so it is not {name}'s. {advice}")
+        try:
+            self._take(saved)
+        except ValueError:
+            self._take(own)
+            raise
+
+    def _take(self, saved: Mapping[str, Any]) -> None:
         rates = self._each("saved rate", saved["lrs"])
+        for key, state in saved.get("held", {}).items():
+            setattr(self, key, restored(getattr(self, key, None), state))
         self._set(rates)
-        for key in own.keys() - {"lrs"}:
-            setattr(self, key, list(saved[key]) if isinstance(getattr(self, key), list) else saved[key])
+        for key in saved.keys() - {"lrs", "kind", "held"}:
+            old = getattr(self, key, None)
+            convert = np.array if isinstance(old, np.ndarray) else list if isinstance(old, list) else copy.deepcopy
+            setattr(self, key, None if saved[key] is None else convert(saved[key]))
 
     def _attach(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
@@ -122,10 +144,6 @@ class LRScheduler:
     def _times(self, factor: float) -> list[float]:
         # From the present rates and not the first, so that schedules and changes by hand combine.
         return [rate * factor for rate in self.get_last_lr()]
-
-
-def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str | None)
 
 
 class StepLR(LRScheduler):
@@ -299,23 +317,14 @@ class _Combined(LRScheduler):
             raise ValueError(f"{name} needs schedules of one optimizer. Make them all with the same one.")
         self.base_lrs, self.last_epoch = list(self._schedulers[0].base_lrs), 0
 
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "schedules": [one.state_dict() for one in self._schedulers]}
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        before = self.state_dict()
-        if before.keys() - saved.keys() or len(saved["schedules"]) != len(self._schedulers):
+    def _take(self, saved: Mapping[str, Any]) -> None:
+        _, states = saved["held"]["_schedulers"]
+        if len(states) != len(self._schedulers):
             raise ValueError(f"The saved state is not that of a {type(self).__name__} of {len(self._schedulers)}.")
-        try:
-            # The schedule that is in charge goes last, since one may also set the momentum.
-            pairs = zip(self._schedulers, saved["schedules"])
-            for one, state in sorted(pairs, key=lambda pair: pair[1].get("last_epoch", 0) > 0):
-                one.load_state_dict(state)
-        except ValueError:
-            self.load_state_dict(before)
-            raise
-        for key in before.keys() - {"lrs", "schedules"}:
-            setattr(self, key, list(saved[key]) if isinstance(before[key], tuple) else saved[key])
+        # The schedule that is in charge goes last, since one may also set the momentum.
+        for one, (_, state) in sorted(zip(self._schedulers, states), key=lambda pair: pair[1][1]["last_epoch"] > 0):
+            one.load_state_dict(state)
+        super()._take({**saved, "held": {}})
 
 
 class SequentialLR(_Combined):

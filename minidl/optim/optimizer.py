@@ -187,7 +187,7 @@ class Optimizer(recording.Watched):
         return count, measure, update[1], norms
 
     def state_dict(self) -> dict[str, Any]:
-        """The live "state" by parameter number, and the "param_groups" with those numbers, as in PyTorch."""
+        """The live "state" by parameter number, "param_groups" with those numbers, as in PyTorch, and "kind"."""
         state, groups, first = {}, [], 0
         for group in self.param_groups:
             for number, parameter in enumerate(group["params"], first):
@@ -199,7 +199,7 @@ class Optimizer(recording.Watched):
                     }
             groups.append({**group, "params": list(range(first, first + len(group["params"])))})
             first += len(group["params"])
-        return {"state": state, "param_groups": groups}
+        return {"state": state, "param_groups": groups, "kind": type(self).__name__}
 
     def _state_layout(self) -> dict[str, Any]:
         """For `md.load`: `state_dict` with each parameter in the place of its state, which may not exist yet."""
@@ -220,9 +220,11 @@ class Optimizer(recording.Watched):
             )
         settings, loads = [], []
         for group, other in zip(self.param_groups, saved["param_groups"], strict=True):
-            if missing := sorted(self.defaults.keys() - other.keys()):
+            faults = [f"is {saved['kind']}'s"] if saved.get("kind", name) != name else []
+            faults += [f"lacks {missing}"] if (missing := sorted(self.defaults.keys() - other.keys())) else []
+            if faults:
                 raise ValueError(
-                    f"The saved state lacks {missing}, so it is not {name}'s. Use the optimizer that saved it."
+                    f"The saved state {' and '.join(faults)}, so it is not {name}'s. Use the optimizer that saved it."
                 )
             settings.append(ParamGroup({**other, "params": group["params"]}, self._check))
             for parameter, number in zip(group["params"], other["params"], strict=True):

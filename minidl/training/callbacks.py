@@ -6,6 +6,7 @@ import copy
 import csv
 import math
 import os
+import time
 from collections.abc import Mapping
 from io import StringIO
 from pathlib import Path
@@ -16,6 +17,7 @@ from minidl._optional import require
 from minidl.distributed.shards import shard_of
 from minidl.functional.inputs import require_number
 from minidl.io.atomic import require_writable, write_atomically
+from minidl.training.history import numbers_in
 from minidl.training.objective import modules_of
 from minidl.training.run import Callback
 from minidl.training.trainer import Trainer
@@ -37,6 +39,8 @@ class KeepBest(Callback):
         best: The best value so far.
         best_epoch: The number of its epoch, from 1; 0 until there is one.
     """
+
+    _writes_path = True
 
     def __init__(
         self,
@@ -61,6 +65,7 @@ class KeepBest(Callback):
     def _forget(self) -> None:
         self.best, self.best_epoch = math.inf if self.mode == "min" else -math.inf, 0
         self._weights: dict[str, Any] = {}
+        self._key: str | None = None  # What `best` is a value of.
 
     def on_fit_start(self, trainer: Trainer) -> None:
         """Forget an earlier run, or take over from a checkpoint."""
@@ -83,8 +88,11 @@ class KeepBest(Callback):
                 f"{type(self).__name__} watches {key!r}, but the history has {list(logs)}. "
                 "Name one of those, or give Trainer that metric and fit a validation set."
             )
+        if self._key not in (None, key):
+            raise ValueError(f"{type(self).__name__} has watched {self._key!r}, but now gets {key!r}. Start a new run.")
+        self._key = key
         if (self.best - logs[key] if self.mode == "min" else logs[key] - self.best) > self.min_delta:
-            self.best, self.best_epoch = logs[key], trainer.epoch
+            self.best, self.best_epoch = float(logs[key]), trainer.epoch
             if self.restore:
                 self._weights = _snapshot(trainer)
             if self.path is not None:
@@ -97,11 +105,18 @@ class KeepBest(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """The best value, its epoch and its weights."""
-        return {"best": self.best, "best_epoch": self.best_epoch, "weights": self._weights}
+        watches = self.monitor or self._key, self.mode
+        return {"best": self.best, "best_epoch": self.best_epoch, "weights": self._weights, "watches": watches}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Continue from what `state_dict` gave."""
-        self.best, self.best_epoch, self._weights = saved["best"], saved["best_epoch"], saved["weights"]
+        key, mode = saved.get("watches", (None, self.mode))
+        if mode != self.mode or key not in (None, *([self.monitor] if self.monitor else ["loss", "val_loss"])):
+            raise ValueError(
+                f"The saved {type(self).__name__} watched {key!r} ({mode}), but this one watches "
+                f"{self.monitor or 'the loss'!r} ({self.mode}). Watch the same, or start a new run."
+            )
+        self.best, self.best_epoch, self._weights, self._key = saved["best"], saved["best_epoch"], saved["weights"], key
 
 
 def _snapshot(trainer: Trainer) -> dict[str, Any]:
@@ -135,6 +150,8 @@ class EarlyStopping(KeepBest):
 class CSVLog(Callback):
     """Writes the whole history after each epoch, a row for each, so a resumed run's file equals an unbroken one's."""
 
+    _copies_logs = _writes_path = True
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
 
@@ -155,6 +172,8 @@ class CSVLog(Callback):
 class TensorBoardLog(Callback):
     """Writes each epoch's measures to an event file in `folder`, through tensorboardX."""
 
+    _copies_logs = True
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder, self._library = Path(folder).expanduser().absolute(), require("tensorboardX", "tensorboard")
         self._writer: Any = None
@@ -162,14 +181,20 @@ class TensorBoardLog(Callback):
     def on_fit_start(self, trainer: Trainer) -> None:
         """Open a file, and have TensorBoard drop the epochs that a killed run logged after its last checkpoint."""
         if trainer.group.rank == 0:
-            self._writer = self._library.SummaryWriter(str(self.folder), purge_step=trainer.epoch + 1)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            # SummaryWriter writes from a thread, for which its flush does not wait.
+            prefix, suffix = str(self.folder / "events"), f".{time.time_ns()}"
+            self._writer = self._library.event_file_writer.EventsWriter(prefix, suffix)
+            self._write(trainer.epoch + 1, session_log={"status": "START"})
 
     def on_epoch_end(self, trainer: Trainer, logs: dict[str, float]) -> None:
         """Add the epoch."""
-        if self._writer is not None:
-            for name, value in logs.items():
-                self._writer.add_scalar(name, value, trainer.epoch)
-            self._writer.flush()
+        for name, value in numbers_in(logs).items() if self._writer is not None else ():
+            self._write(trainer.epoch, summary=self._library.summary.scalar(name, value))
+
+    def _write(self, step: int, **contents: Any) -> None:
+        self._writer.write_event(self._library.proto.event_pb2.Event(wall_time=time.time(), step=step, **contents))
+        self._writer.flush()
 
     def on_fit_end(self, trainer: Trainer) -> None:
         """Close the file."""

@@ -16,6 +16,7 @@ from minidl.io.atomic import require_writable
 from minidl.io.checkpoint import read_state
 from minidl.training.history import History
 from minidl.training.objective import Learner, modules_of
+from minidl.training.settings import Settings
 
 
 @dataclass
@@ -63,6 +64,17 @@ class _Callbacks:
             self._named[name].load_state_dict(saved[name])
 
 
+def require_own_paths(checkpoint: Any, callbacks: Sequence[Any]) -> None:
+    """Raise if two parts of a run would write one file."""
+    writers: dict[Path, str] = {}
+    pairs = [(type(one).__name__, getattr(one, "path", None)) for one in callbacks if hasattr(one, "_writes_path")]
+    for name, path in [("The checkpoint", checkpoint), *pairs]:
+        if isinstance(path, str | os.PathLike):
+            if (place := Path(path).expanduser().resolve()) in writers:
+                raise ValueError(f"{writers[place]} and {name} would both write {path}. Give each its own path.")
+            writers[place] = name
+
+
 class Checkpoint:
     """An ordinary `md.save` file, whose `state` holds all the rest of a run."""
 
@@ -74,6 +86,7 @@ class Checkpoint:
             raise ValueError(f"{path} cannot be a checkpoint, since safetensors holds only weights. End it in .h5.")
         require_writable(self.path)
         self._state: dict[str, Any] = {"trainer": position, "tally": tally, "callbacks": _Callbacks(callbacks)}
+        self.settings = self._state["settings"] = Settings(learner)
         others = {"scaler": learner.scaler, "cost": modules_of(learner).get("cost"), "scheduler": learner.scheduler}
         self._state |= {"random": random_state} | {name: one for name, one in others.items() if one is not None}
 
@@ -98,7 +111,11 @@ class Checkpoint:
                 f"{dict(batching) or 'an iterable'}. Finish that epoch with the same data and settings."
             )
         asked = _length_of(self._learner.scheduler)
-        io.load(self.path, self._learner.model, self._learner.optimizer, self._state)
+        settings = read_state(self.path, "settings")  # The first release saved none.
+        if settings is not None:
+            self.settings.compare(self.path, settings)
+        state = {name: one for name, one in self._state.items() if name != "settings" or settings is not None}
+        io.load(self.path, self._learner.model, self._learner.optimizer, state)
         if (kept := _length_of(self._learner.scheduler)) != asked:
             warnings.warn(
                 f"The schedule in {self.path} has the length {kept}, which replaces this program's {asked}. For a new "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -37,19 +38,29 @@ class History(dict[str, list[float]]):
         return _saved(figure, path)
 
 
-def record(history: History, epoch: int, logs: Mapping[str, float]) -> None:
+def numbers_in(logs: Mapping[str, Any]) -> dict[str, float]:
+    """The entries that are one number each."""
+    single = {name: one for name, one in logs.items() if isinstance(one, numbers.Real) or getattr(one, "size", 0) == 1}
+    return {str(name): float(one.item() if hasattr(one, "item") else one) for name, one in single.items()}
+
+
+def record(history: History, epoch: int, logs: Mapping[str, Any]) -> None:
     """Make `logs` the entry of this epoch, from 1. A measure is NaN in the epochs in which it was not taken."""
+    logs = numbers_in(logs)
     for name in {**history, **logs}:
         history.setdefault(name, [math.nan] * epoch)[epoch - 1 :] = [logs.get(name, math.nan)]
 
 
-def confusion_matrix(labels: ArrayLike, predictions: ArrayLike, classes: int | None = None) -> np.ndarray:
+def confusion_matrix(
+    labels: ArrayLike, predictions: ArrayLike, classes: int | None = None, *, ignore_index: int = -100
+) -> np.ndarray:
     """How often each true class (row) was taken for each class (column).
 
     Args:
         labels: Class indices; or, beside scores of the same shape, one-hot rows.
         predictions: Class indices, or a model's scores: (N, C, ...), or yes-or-no logits (N, 1, ...).
         classes: How many there are. By default as many as have scores, or else up to the largest index.
+        ignore_index: A label that is not counted.
     """
     truth, guess = np.asarray(labels), np.asarray(predictions)
     if truth.dtype.kind not in "biuf" or guess.dtype.kind not in "biuf":
@@ -64,6 +75,7 @@ def confusion_matrix(labels: ArrayLike, predictions: ArrayLike, classes: int | N
     if truth.size != guess.size:
         raise ValueError(f"A confusion matrix needs a prediction for each of {truth.size} labels but got {guess.size}.")
     both = np.stack([truth.reshape(-1), guess.reshape(-1)])
+    both = both[:, both[0] != np.int64(ignore_index)]
     classes = classes or int(both.max(initial=0)) + 1
     if (wrong := both[(both < 0) | (both >= classes) | (both != both // 1)]).size:
         raise ValueError(f"A confusion matrix of {classes} classes needs whole numbers below that but got {wrong[0]}.")
@@ -76,9 +88,11 @@ def plot_confusion_matrix(
     predictions: ArrayLike,
     classes: Sequence[str] | None = None,
     path: str | os.PathLike[str] | None = None,
+    *,
+    ignore_index: int = -100,
 ) -> Any:
     """A matplotlib figure of `confusion_matrix`, shaded by each row's shares. `classes` names the classes."""
-    counts = confusion_matrix(labels, predictions, None if classes is None else len(classes))
+    counts = confusion_matrix(labels, predictions, None if classes is None else len(classes), ignore_index=ignore_index)
     shares, size = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1), len(counts)
     side = 3 + 0.35 * min(size, _MOST_NAMED)
     figure = _figure(path, side + 1, side)

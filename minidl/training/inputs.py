@@ -68,18 +68,3 @@ class Inputs:
         x, y = regroup(parts)
         changes = training and self.augment is not None and not isinstance(self.augment, Augment)
         return self.augment(x) if changes else x, y
-
-
-def fields_of(batches: Batches) -> dict[str, tuple[Any, ...]]:
-    """The column names of each part that is a pandas frame."""
-    return {name: column.fields for name, column in batches.columns.items() if column.fields}
-
-
-def check_fields(trained: Mapping[str, tuple[Any, ...]], batches: Batches) -> None:
-    """Raise if a frame has the training frame's columns in another order. A model sees only their places."""
-    for name, fields in fields_of(batches).items():
-        if fields != (wanted := trained.get(name, fields)) and set(fields) == set(wanted):
-            raise ValueError(
-                f"{name} has the columns {list(fields)}, but in training their order is {list(wanted)}. "
-                "Put them in that order: frame[training_frame.columns]."
-            )

@@ -20,6 +20,7 @@ from minidl.backend.core.device import Device
 from minidl.backend.core.operators import where
 from minidl.backend.core.reductions import sum_of
 from minidl.backend.core.scalar import Scalar, TableSymbol
+from minidl.costs.reports import listening
 from minidl.data.parts import each, first
 from minidl.tensors.tensor import Tensor, require_tensor
 from minidl.training.objective import Outcome, sharing_ranks
@@ -91,7 +92,8 @@ class Mean:
 
     def update(self, prediction: Any, target: Any) -> None:
         """Add a batch."""
-        found = self.terms(prediction, target)
+        with listening() as reports:
+            found = self.terms(prediction, target)
         terms, weights = found if isinstance(found, tuple) else (found, None)
         if not isinstance(terms, Tensor):
             raise TypeError(
@@ -99,7 +101,12 @@ class Mean:
                 "For a metric on the host, write a class with reset, update and compute."
             )
         _refuse_table(self, terms, first(prediction), first(target))
-        if not terms.ndim:
+        counted = _counted(_judge.get(), first(prediction), first(target))
+        if counted is not None and terms.ndim and terms.size == counted.size:
+            weights = counted.reshape(terms.shape) if weights is None else weights * counted.reshape(terms.shape)
+        if reports and reports[-1].loss is terms and reports[-1].cost.reduction == "mean":
+            _totals_of(self).add(terms.data, reports[-1].divisor, is_mean=True)
+        elif not terms.ndim:
             _totals_of(self).add(
                 terms.data, first(prediction).shape[0] if weights is None else weights.data, is_mean=True
             )
@@ -115,6 +122,13 @@ class Mean:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_totals"}  # A copy starts from nothing.
+
+
+def _counted(cost: Any, prediction: Any, target: Any) -> Tensor | None:
+    """Which labels the cost does not ignore; None if the target is not such labels."""
+    ignored = getattr(cost, "ignore_index", None)
+    labels = isinstance(target, Tensor) and target.ndim and target.shape != getattr(prediction, "shape", None)
+    return target.astype(dtypes.int64) != ignored if labels and ignored is not None else None
 
 
 def _totals_of(metric: Mean) -> _Totals:
@@ -274,7 +288,7 @@ class Tally:
 
     @no_grad()
     def add(self, outcome: Outcome) -> Any:
-        """Count a batch, inside a step. Returns None, or the pair that `add_outside` needs after the step."""
+        """Count a batch, inside a step. Returns None, or what `add_outside` needs after the step."""
         loss, summed = outcome.loss.data, outcome.weight is None
         repeats = min(sharing_ranks(outcome.cost), self._ranks.size) if summed else 1  # The ranks that have one sum.
         self._totals["loss"].add(loss if repeats == 1 else loss / repeats, outcome.weight, is_mean=True)
@@ -286,11 +300,17 @@ class Tally:
                 self.metrics[name].update(*pair)
         finally:
             _judge.reset(token)
-        return pair if self._outside() else None
+        return (*pair, _counted(outcome.cost, *map(first, pair))) if self._outside() else None
 
-    def add_outside(self, pair: tuple[Any, Any]) -> None:
-        """Show the whole batch to the metrics that run on the host."""
-        whole = [each(self._ranks.joined, one) for one in pair]
+    def add_outside(self, batch: tuple[Any, Any, Tensor | None]) -> None:
+        """Show the whole batch to the metrics that run on the host, without the rows whose one label is ignored."""
+        *whole, counted = (each(self._ranks.joined, one) for one in batch)
+        if counted is not None and counted.size == len(counted):
+            rows = np.flatnonzero(counted.numpy())
+            if not len(rows):
+                return
+            if len(rows) < len(counted):
+                whole = [each(lambda one: one[rows] if getattr(one, "ndim", 0) else one, part) for part in whole]
         for metric in self._outside().values():
             metric.update(*whole)
 

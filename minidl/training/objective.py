@@ -30,6 +30,7 @@ class Learner(Protocol):
     scaler: Any
     scheduler: Any
     schedule_every: str | None
+    schedule_monitor: str | None
     precision: str
     max_grad_norm: float | None
     accumulate: int
@@ -123,13 +124,17 @@ class LabelCheck:
             values = array if ignored is None else array[array != np.int64(ignored)]
             broken = values[values != np.floor(values)][:1] if dtypes.is_float(values.dtype) else []
             for value in map(float, (values.max(), values.min(), *broken) if values.size else ()):
-                if not classes and not 0 <= value <= 1:
-                    yield f"{name} holds the label {value:.10g}, but {cost} needs 0 to 1."
-                elif classes and not (0 <= value < classes and value.is_integer()):
+                if (0 <= value < classes and value.is_integer()) if classes else 0 <= value <= 1:
+                    continue
+                found = f"{name} holds the label {value:.10g}"
+                row = f"The first is in row {np.argwhere(array == value)[0, 0]}."
+                if not classes:
+                    yield f"{found}, but {cost} needs 0 to 1. {row}"
+                else:
                     yield (
-                        f"{name} holds the label {value:.10g}, which is out of range: with {classes} classes a label "
-                        f"is a whole number in [0, {classes}). Give the model an output for each class, or renumber "
-                        "the labels with classes, y = np.unique(labels, return_inverse=True)."
+                        f"{found}, which is out of range: with {classes} classes a label is a whole number in "
+                        f"[0, {classes}). {row} Give the model an output for each class, or renumber the labels with "
+                        f"classes, y = np.unique(labels, return_inverse=True).{' Or use BCE.' * (classes == 1)}"
                     )
 
 

@@ -38,7 +38,7 @@ class Callback:
         """After each update of the weights. The device may still be working on it; reading a tensor waits."""
 
     def on_epoch_end(self, trainer: Any, logs: dict[str, float]) -> None:
-        """After validation and before the checkpoint. `logs` is the history's newest entry."""
+        """After validation and before the checkpoint. `logs` is the history's newest entry, and takes more numbers."""
 
     def on_fit_end(self, trainer: Any) -> None:
         """Last of all, even if `fit` raises."""
@@ -49,6 +49,7 @@ def _hooks(callbacks: Sequence[Any]) -> dict[str, list[Callable[..., None]]]:
     for one in callbacks:
         if isinstance(one, type) or not any(hasattr(one, name) for name in _HOOKS):
             raise TypeError(f"A callback is an object with one of the methods {', '.join(_HOOKS)}, but got {one!r}.")
+    callbacks = sorted(callbacks, key=lambda one: hasattr(one, "_copies_logs"))  # These must see what others add.
     methods = {name: [getattr(one, name) for one in callbacks if hasattr(one, name)] for name in _HOOKS}
     return {
         name: [one for one in found if getattr(one, "__func__", None) is not getattr(Callback, name)]
@@ -83,6 +84,8 @@ class Run:
         with self._deferring_ctrl_c(), in_mode(True, *self._modules), setting(taping=True), ExitStack() as stack:
             self._call("on_fit_start")
             stack.callback(self._call, "on_fit_end")
+            if self.checkpoint is not None:
+                self.checkpoint.settings.start()
             warn_if_moving(still)
             self._progress = Progress(progress and not self.ranks.rank, position.step, self._last_step(epochs), epochs)
             stack.callback(self._progress.close)
@@ -104,6 +107,8 @@ class Run:
             except Exception as error:
                 error.add_note("This came from the first batch of validation, before any training.")
                 raise
+        if self.checkpoint is not None:
+            self.checkpoint.settings.describe(batching, batches.fields)
         resumed = self.checkpoint is not None and self.checkpoint.open(resume, batching)
         self.ranks.start(self._modules)
         if not resumed:
@@ -181,11 +186,16 @@ class Run:
         position.epoch, position.batches = position.epoch + 1, 0
         record(position.history, position.epoch, logs)
         self._progress.look(position.epoch, position.step, logs)
-        if isinstance(learner.scheduler, ReduceLROnPlateau):
-            learner.scheduler.step(logs.get("val_loss", logs["loss"]))
-        elif learner.scheduler is not None and learner.schedule_every == "epoch":
-            learner.scheduler.step()
+        plateau = isinstance(learner.scheduler, ReduceLROnPlateau)
+        watched = learner.schedule_monitor or ("val_loss" if "val_loss" in logs else "loss")
+        awaited = plateau and watched not in logs  # A callback may log it.
+        if learner.scheduler is not None and learner.schedule_every == "epoch" and not awaited:
+            learner.scheduler.step(*([logs[watched]] if plateau else []))
         self._call("on_epoch_end", logs)
+        if awaited:
+            if watched not in logs:
+                raise ValueError(f"schedule_monitor is {watched!r}, but the history has {list(logs)}. Name one.")
+            learner.scheduler.step(logs[watched])
         if self.checkpoint is not None:
             self.checkpoint.save()
 
@@ -197,6 +207,8 @@ class Run:
                 if self.interrupted:
                     raise
                 self.stopping = self.interrupted = True
+            if hook == "on_epoch_end":
+                record(self.position.history, self.position.epoch, *arguments)
 
     @contextmanager
     def _deferring_ctrl_c(self) -> Iterator[None]:

@@ -23,9 +23,9 @@ from minidl.functional.inputs import require_number
 from minidl.modules.module import Module
 from minidl.optim.groups import parameters_of
 from minidl.tensors.tensor import Tensor
-from minidl.training.checkpoints import Checkpoint, Position
+from minidl.training.checkpoints import Checkpoint, Position, require_own_paths
 from minidl.training.history import History
-from minidl.training.inputs import Batches, Inputs, check_fields, fields_of
+from minidl.training.inputs import Batches, Inputs
 from minidl.training.metrics import Mean, Tally, named_metrics
 from minidl.training.modes import in_mode, lock_of
 from minidl.training.objective import call, modules_of, sharing_ranks, shown
@@ -33,7 +33,7 @@ from minidl.training.ranks import Ranks
 from minidl.training.run import Run
 from minidl.training.steps import EvaluationSteps, TrainingSteps
 
-_PRECISIONS = ("float32", "bfloat16", "float16")
+_PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 
 
 class Trainer(recording.Watched):
@@ -44,6 +44,7 @@ class Trainer(recording.Watched):
         cost: Called as `cost(model(x), y)`. Override `loss` for anything else.
         optimizer: Needed only by `fit`.
         precision: "float32"; or "bfloat16" or "float16" for products and convolutions, the latter with loss scaling.
+            "auto" takes the fastest that the model's device has: float32 on the CPU.
         scheduler: A schedule of the learning rate. `ReduceLROnPlateau` is given the validation loss, if there is one.
         schedule_every: "step" or "epoch"; required with a scheduler.
         metrics: A list, or a dict by name, of "accuracy", "top5" (or another k), functions as in `Mean`, and objects
@@ -51,6 +52,7 @@ class Trainer(recording.Watched):
         max_grad_norm: A limit on the joint norm of all gradients.
         accumulate: How many batches make one update, which equals that of one large batch.
         group: The processes that share each batch, from `md.distributed.init()`.
+        schedule_monitor: The key of the history that `ReduceLROnPlateau` is given, in place of the loss.
         compile: With False every step runs eagerly: for debugging, or for a model that reads tensors on the host.
 
     Attributes:
@@ -74,6 +76,7 @@ class Trainer(recording.Watched):
         accumulate: int = 1,
         group: Group | None = None,
         *,
+        schedule_monitor: str | None = None,
         compile: bool = True,
     ) -> None:
         if not isinstance(model, Module):
@@ -83,11 +86,13 @@ class Trainer(recording.Watched):
         if optimizer is not None and not isinstance(optimizer, optim.Optimizer):
             raise TypeError(f"Trainer needs an optimizer such as optim.Adam(model.parameters()) but got {optimizer!r}.")
         if str(precision) not in _PRECISIONS:
-            raise ValueError(f'precision must be "float32", "bfloat16" or "float16" but is {precision!r}.')
+            raise ValueError(f'precision must be "float32", "bfloat16" or "float16", or "auto", but is {precision!r}.')
+        if str(precision) == "auto":
+            precision = Inputs.of(model, None).device.fastest_dtype
         if max_grad_norm is not None:
             require_number("Trainer", "max_grad_norm", max_grad_norm, float(np.finfo(dtypes.float32).tiny))
         self.model, self.cost, self.optimizer, self.precision = model, cost, optimizer, str(precision)
-        self.scheduler, self.schedule_every = scheduler, schedule_every
+        self.scheduler, self.schedule_every, self.schedule_monitor = scheduler, schedule_every, schedule_monitor
         self.max_grad_norm, self.accumulate = max_grad_norm, _count("accumulate", accumulate, 1)
         self.scaler = optim.LossScaler(enabled=self.precision == "float16")
         self._metrics, self._ranks, self._compiles = named_metrics(metrics), Ranks(group), compile
@@ -105,7 +110,7 @@ class Trainer(recording.Watched):
 
     @property
     def step(self) -> int:
-        """How many updates it has made."""
+        """How many steps it has taken, with those that float16 skipped for overflow (`scaler.skipped_steps`)."""
         return self._position.step
 
     @property
@@ -172,12 +177,13 @@ class Trainer(recording.Watched):
         if resume and checkpoint is None:
             raise ValueError("resume=True needs a file to resume from. Pass checkpoint=path too.")
         self._check_trainable()
+        require_own_paths(checkpoint, callbacks)
         inputs = Inputs.of(self.model, augment)
         batches = inputs.batches(x, y, batch_size, drop_last)
         held_out = None if validation is None else inputs.validation(validation, batch_size)
-        fields = fields_of(batches)
+        fields = batches.fields
         if held_out is not None:
-            check_fields(fields, held_out)
+            held_out.expect(fields)
         steps = self._steps_for(inputs, batches, held_out)
         self._position, self._batch_size, self._augment, self._fields = Position(), batch_size, augment, fields
         file = None if checkpoint is None else Checkpoint(checkpoint, self, self._position, steps.tally, callbacks)
@@ -224,7 +230,7 @@ class Trainer(recording.Watched):
     def _as_in_fit(self, x: Any, y: Any, batch_size: int | None, augment: Any) -> tuple[Inputs, Batches]:
         inputs = Inputs.of(self.model, augment or self._augment)
         batches = inputs.batches(x, y, self._batch_size if batch_size is None else batch_size)
-        check_fields(self._fields, batches)
+        batches.expect(self._fields)
         return inputs, batches
 
     def _evaluate(self, inputs: Inputs, batches: Iterable[Parts]) -> dict[str, float]:
@@ -270,6 +276,14 @@ class Trainer(recording.Watched):
             raise ValueError("The scheduler belongs to another optimizer than the Trainer's. Make it from that one.")
         if isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau) and every != "epoch":
             raise ValueError('ReduceLROnPlateau judges the loss of an epoch, so it needs schedule_every="epoch".')
+        if not isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau):
+            if self.schedule_monitor is not None:
+                raise ValueError("schedule_monitor names what ReduceLROnPlateau watches, but the scheduler is not one.")
+        elif scheduler.mode == "max" and self.schedule_monitor is None:
+            raise ValueError(
+                'ReduceLROnPlateau(mode="max") would be given the loss, which falls. '
+                'Name a rising metric for it to watch: Trainer(..., schedule_monitor="val_accuracy").'
+            )
 
     def _check_trainable(self) -> None:
         if self.optimizer is None:

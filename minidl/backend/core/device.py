@@ -51,6 +51,7 @@ class Device(ABC):
     """Memory, and a queue that runs work in order."""
 
     name: str
+    fastest_dtype = "float32"  # For products and convolutions.
     array_type: ClassVar[Any]  # These two classes are built on this module: a subclass of `Array`, and `Status`.
     status_type: ClassVar[Any]
 

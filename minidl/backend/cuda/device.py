@@ -48,6 +48,10 @@ class CudaDevice(Device):
     def kind(self) -> str:
         return self.context.arch
 
+    @property
+    def fastest_dtype(self) -> str:  # type: ignore[override]
+        return "bfloat16" if self.context.card.compute_capability() >= (8, 0) else "float16"
+
     def allocate(self, nbytes: int) -> Buffer:
         block = self.pool.take(nbytes)
         return Buffer(self, nbytes, block, block.address)
