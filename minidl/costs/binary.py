@@ -3,10 +3,11 @@
 from typing import Any
 
 from minidl.backend.core.compute import position
-from minidl.backend.core.operators import exponent, fast_exp, isfinite, log1p, relu, where
+from minidl.backend.core.operators import detached, exponent, fast_exp, isfinite, log, log1p, maximum, relu, where
 from minidl.backend.core.scalar import Scalar
 from minidl.costs.cost import Cost
 from minidl.costs.rows import read_labels
+from minidl.tensors.scattering import refuse_where
 from minidl.tensors.tensor import Tensor
 
 
@@ -40,6 +41,36 @@ class BCE(Cost):
         """The reduced terms."""
         target = self._paired(prediction, target)
         return self._reduced(_bce, prediction, target, self._factor("pos_weight", self.pos_weight, prediction))
+
+
+def _probability_bce(p: Scalar, y: Scalar, weight: Scalar | None) -> Scalar:
+    fixed = detached(p)
+    value = -y * maximum(log(fixed), -100) - (1 - y) * maximum(log1p(-fixed), -100)
+    # The floors would leave a sure and wrong prediction no slope, so the slope is added apart, as a term that is 0.
+    term = value + (p - fixed) * detached((p - y) / maximum(p * (1 - p), 1e-12))
+    term = where((p > 1e-12) & (p < 1 - 1e-6), -y * log(p) - (1 - y) * log1p(-p), term)
+    return term if weight is None else weight * term
+
+
+class ProbabilityBCE(Cost):
+    """−w(y ln p + (1 − y) ln(1 − p)) of probabilities p, with no logarithm below −100. `BCE` of logits is more exact.
+
+    Args:
+        weight: The factor w, which broadcasts.
+    """
+
+    weight: Tensor | None
+
+    def __init__(self, weight: Any = None, *, reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        self._register_weights("weight", weight)
+
+    def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """The reduced terms."""
+        target = self._paired(prediction, target)
+        message = "ProbabilityBCE needs probabilities in [0, 1] but got {value}. For logits, use BCE."
+        refuse_where((prediction < 0) | (prediction > 1), prediction, message)
+        return self._reduced(_probability_bce, prediction, target, self._factor("weight", self.weight, prediction))
 
 
 def focus(miss: Scalar, gamma: Any) -> Scalar:

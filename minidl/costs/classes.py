@@ -10,7 +10,7 @@ from typing import Any
 from minidl.autograd.modes import modes, no_grad
 from minidl.backend.core import dtypes
 from minidl.backend.core.array import Array
-from minidl.backend.core.compute import compute, position
+from minidl.backend.core.compute import compute, identity, position
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.operators import (
@@ -92,6 +92,31 @@ class _ClassCost(Cost):
 
     def _unbatched(self, loss: Tensor, prediction: Tensor) -> Tensor:
         return loss.reshape(()) if prediction.ndim == 1 else loss
+
+
+def _likelihood(x: Scalar, place: Scalar, index: Scalar, weight: Scalar | None) -> Scalar:
+    x = x.astype(dtypes.wide(x.dtype))
+    return where(place == index, -x if weight is None else -x * weight, 0)
+
+
+class NLL(_ClassCost):
+    """−w·x at the label, for log-probabilities x of shape (N, C, ...). The arguments are `CrossEntropy`'s."""
+
+    weight: Tensor | None
+
+    def __init__(self, weight: Any = None, ignore_index: int = -100, *, reduction: str = "mean") -> None:
+        super().__init__(ignore_index, reduction)
+        self._register_weights("weight", weight)
+
+    def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """The reduced terms, one for each row."""
+        scores, target = self._batch(prediction, target)
+        weights = self._class_weights("weight", self.weight, scores)
+        mean_of = "count" if weights is None else "weights"
+        labels, divisor = self._labels(scores.shape, scores.dtype, target, weights, mean_of)
+        terms = apply(_likelihood, (scores, position(scores.shape, 1), labels.indices, labels.weights), (1,))
+        loss = self._unbatched(reduce_rows(identity, (terms,), divisor), prediction)
+        return self._reported(loss, divisor, scores, target, scores.shape[1])
 
 
 def _cross_entropy(

@@ -10,6 +10,7 @@ from typing import Any
 from minidl.autograd import undoing
 from minidl.backend.core import dtypes, recording
 from minidl.backend.core.array import from_host
+from minidl.backend.core.compute import identity
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.nodes import Node
 from minidl.backend.core.operators import Formula
@@ -98,6 +99,10 @@ class Cost(Module):
             return apply(scaled, (None, prediction, *operands)), None
         divisor = self._divisor(prediction.shape)
         return apply(scaled, (1 / divisor, prediction, *operands), tuple(range(prediction.ndim))).reshape(()), divisor
+
+    def _of_terms(self, terms: Tensor, prediction: Tensor, target: Tensor) -> Tensor:
+        """Terms that are already computed, reduced."""
+        return self._reported(*self._reduce(identity, terms), prediction, target)
 
     def _reported(self, loss: Tensor, divisor: Any, prediction: Tensor, target: Tensor, classes: int = 0) -> Tensor:
         """`loss`, once it is reported. Every `forward` ends in this."""

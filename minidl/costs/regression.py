@@ -67,6 +67,14 @@ class SmoothL1(Cost):
         return self._reduced(_smooth_l1, prediction, target, inside, outside, self.beta, curve, self.scale)
 
 
+class Huber(SmoothL1):
+    """d²/2 where |d| < δ, else δ(|d| − δ/2), for d = x − y."""
+
+    def __init__(self, delta: float = 1.0, *, reduction: str = "mean") -> None:
+        super().__init__(reduction=reduction)
+        self.delta = self.beta = self.scale = self._number("delta", delta, 1e-30)
+
+
 def _kl_divergence(x: Scalar, y: Scalar, log_target: bool) -> Scalar:
     p, log_p = (exp(y), y) if log_target else (y, log(y))
     return where(p == 0, 0, p * (log_p - x))

@@ -1,12 +1,9 @@
 """Max and average pooling over 1 to 3 spatial axes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from minidl.autograd.observing import composite
 from minidl.backend.core import dtypes
 from minidl.backend.core.array import Array
 from minidl.backend.core.compute import compute, position
@@ -15,7 +12,6 @@ from minidl.backend.core.layout import Shape
 from minidl.backend.core.operators import maximum, minimum, where
 from minidl.backend.core.reductions import argmax_of
 from minidl.backend.core.scalar import Scalar
-from minidl.functional.resampling import Resampling, Taps, resample
 from minidl.functional.spatial import Layer, Sizes, coordinate, named, per_axis, require_image
 from minidl.functional.windows import Slide, slides_for, starts_of, windows
 from minidl.tensors.elementwise import apply
@@ -167,32 +163,3 @@ def _average_pooling(rank: int) -> Layer:
 
 max_pool1d, max_pool2d, max_pool3d = map(_max_pooling, (1, 2, 3))
 avg_pool1d, avg_pool2d, avg_pool3d = map(_average_pooling, (1, 2, 3))
-
-
-def _bins(old: int, new: int) -> Taps:
-    starts, stops = np.arange(new)[:, None] * old // new, -(-np.arange(1, new + 1)[:, None] * old // new)
-    indices = starts + np.arange((stops - starts).max())
-    return np.where(indices < stops, indices, -1), (indices < stops) / (stops - starts)
-
-
-def adaptive_sizes(name: str, output_size: int | Sequence[int | None], old: Shape) -> Shape:
-    """`output_size`, checked, with the old size in place of None."""
-    if isinstance(output_size, Sequence) and len(output_size) == len(old):
-        output_size = [size if wanted is None else wanted for size, wanted in zip(old, output_size)]
-    return per_axis(name, "output_size", output_size, len(old))
-
-
-@composite
-def adaptive_avg_pool2d(x: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
-    """Average (N, C, H, W) down to `output_size`, in which None keeps an axis as it is.
-
-    Of n results along an axis of size H, number i is the mean from floor(i H / n) up to ceil((i + 1) H / n).
-    """
-    require_image("adaptive_avg_pool2d", x, 2)
-    old = x.shape[-2:]
-    new = adaptive_sizes("adaptive_avg_pool2d", output_size, old)
-    if new == (1, 1):
-        return x.mean((-2, -1), keepdims=True)
-    if not any(size % count for size, count in zip(old, new)):
-        return avg_pool2d(x, [size // count for size, count in zip(old, new)])
-    return resample(x, tuple(Resampling(_bins, size, count) for size, count in zip(old, new)))

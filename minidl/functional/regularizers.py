@@ -8,6 +8,7 @@ from minidl.backend.core.layout import Shape
 from minidl.backend.core.operators import sign, where
 from minidl.backend.core.scalar import Scalar
 from minidl.functional.inputs import require_floating, require_number
+from minidl.functional.spatial import require_image
 from minidl.tensors.elementwise import apply
 from minidl.tensors.operation import Gradients, Operation, Taped
 from minidl.tensors.tensor import Tensor, is_tracked, require_tensor
@@ -30,6 +31,18 @@ def dropout2d(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = 
     if x.ndim != 4:
         raise ValueError(f"Dropout2d needs inputs of shape (N, C, H, W) but got {x.shape}. For others use Dropout.")
     return _drop("Dropout2d", x, p, training, (*x.shape[:2], 1, 1))
+
+
+def dropout1d(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of (N, C, L) or (C, L)."""
+    require_image("Dropout1d", x, 1)
+    return _drop("Dropout1d", x, p, training, (*x.shape[:-1], 1))
+
+
+def dropout3d(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of (N, C, D, H, W) or (C, D, H, W)."""
+    require_image("Dropout3d", x, 3)
+    return _drop("Dropout3d", x, p, training, (*x.shape[:-3], 1, 1, 1))
 
 
 def _dropout(x: Scalar, p: Scalar, *stream: Scalar) -> Scalar:

@@ -23,7 +23,7 @@ from minidl.tensors.tensor import Tensor, require_tensor
 Host: TypeAlias = np.ndarray[Any, Any]
 Taps: TypeAlias = tuple[Host, Host | None]  # Indices and weights, each (new size, taps). No weights means ones.
 
-_LINEAR_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3}
+_LINEAR_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
 
 class Resampling(NamedTuple):
@@ -100,14 +100,51 @@ def _linear(old: int, new: int, ratio: float, align_corners: bool) -> Taps:
     return indices, np.stack([1 - share, share], axis=1)
 
 
+def _nearest_centre(old: int, new: int, ratio: float) -> Taps:
+    sources = np.floor((np.arange(new, dtype=np.float32) + 0.5) * np.float32(ratio)).astype(np.int64)
+    return np.minimum(sources, old - 1)[:, None], None
+
+
+def _keys(distance: Host, a: float) -> Host:
+    """Keys's cubic kernel, whose slope at the distance 1 is `a`."""
+    near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, a * (distance - 1) * (distance - 2) ** 2
+    return np.where(distance < 1, near, np.where(distance < 2, far, 0))
+
+
+def _cubic(old: int, new: int, ratio: float, align_corners: bool) -> Taps:
+    centres = np.arange(new) * (old - 1) / max(new - 1, 1) if align_corners else (np.arange(new) + 0.5) * ratio - 0.5
+    sources = np.floor(centres)[:, None] + np.arange(-1, 3)
+    return np.clip(sources, 0, old - 1).astype(np.int64), _keys(np.abs(sources - centres[:, None]), -0.75)
+
+
+def _antialiased(old: int, new: int, ratio: float, cubic: bool) -> Taps:
+    """The kernel is widened by the ratio, so that shrinking reads every pixel, as Pillow's does."""
+    centres, width = (np.arange(new)[:, None] + 0.5) * ratio - 0.5, max(ratio, 1)
+    reach = math.ceil(width * (1 + cubic))
+    sources = np.floor(centres).astype(np.int64) + np.arange(1 - reach, reach + 1)
+    distances, inside = np.abs(sources - centres) / width, (sources >= 0) & (sources < old)
+    weights = inside * (_keys(distances, -0.5) if cubic else np.maximum(1 - distances, 0))
+    return np.where(inside, sources, -1), weights / weights.sum(1, keepdims=True)
+
+
+def bins(old: int, new: int) -> Taps:
+    """The elements that each of `new` adaptive windows covers, filled up with -1, and their shares of its mean."""
+    starts, stops = np.arange(new)[:, None] * old // new, -(-np.arange(1, new + 1)[:, None] * old // new)
+    indices = starts + np.arange((stops - starts).max())
+    return np.where(indices < stops, indices, -1), (indices < stops) / (stops - starts)
+
+
+_PLAIN_RULES = {"nearest": _nearest, "nearest-exact": _nearest_centre, "area": lambda old, new, ratio: bins(old, new)}
+
+
 def check_resizing(name: str, size: Any, scale_factor: Any, mode: str, align_corners: bool | None) -> None:
     """Raise unless these settings of `interpolate` go together."""
-    if mode != "nearest" and mode not in _LINEAR_RANKS:
-        raise ValueError(f'{name} needs the mode "nearest", "linear", "bilinear" or "trilinear" but got {mode!r}.')
+    if mode not in (modes := [*_PLAIN_RULES, *_LINEAR_RANKS]):
+        raise ValueError(f"{name} needs the mode {', '.join(modes[:-1])} or {modes[-1]} but got {mode!r}.")
     if (size is None) == (scale_factor is None):
         raise ValueError(f"{name} needs either size or scale_factor but got {size} and {scale_factor}.")
-    if align_corners and mode == "nearest":
-        raise ValueError(f"{name} takes align_corners only in the linear modes. Leave it out for nearest.")
+    if align_corners and mode in _PLAIN_RULES:
+        raise ValueError(f"{name} takes align_corners only in the linear and cubic modes. Leave it out for {mode}.")
 
 
 @composite
@@ -118,15 +155,18 @@ def interpolate(
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
 ) -> Tensor:
     """Resize the spatial axes of (N, C, ...) to `size`, or by `scale_factor`, rounded down.
 
-    `mode` is "nearest", or "linear", "bilinear" and "trilinear" for 1, 2 and 3 spatial axes. With `align_corners` the
-    centres of the corner pixels coincide; otherwise the edges of the images do. `recompute_scale_factor` samples as
-    if the rounded size had been given.
+    `mode` is "nearest", "nearest-exact" or "area"; "linear", "bilinear" and "trilinear" for 1, 2 and 3 spatial axes;
+    or "bicubic". With `align_corners` the centres of the corner pixels coincide; otherwise the edges of the images do.
+    `recompute_scale_factor` samples as if the rounded size had been given. `antialias` smooths what it shrinks.
     """
     check_resizing("interpolate", size, scale_factor, mode, align_corners)
-    (require_tensor if mode == "nearest" else require_floating)("interpolate", x)
+    if antialias and (align_corners or mode in _PLAIN_RULES):
+        raise ValueError("interpolate takes antialias only in the linear and cubic modes, without align_corners.")
+    (require_tensor if mode.startswith("nearest") else require_floating)("interpolate", x)
     rank, old = x.ndim - 2, x.shape[2:]
     if rank < 1 or rank != _LINEAR_RANKS.get(mode, rank) or 0 in old:
         axes = AXES[_LINEAR_RANKS[mode]] if mode in _LINEAR_RANKS else "..."
@@ -144,6 +184,7 @@ def interpolate(
         ratios = [1.0 if before == after else 1 / factor for before, after, factor in zip(old, new, factors)]
     if scale_factor is None or recompute_scale_factor:
         ratios = [before / after for before, after in zip(old, new)]
-    rule, extra = (_nearest, ()) if mode == "nearest" else (_linear, (bool(align_corners),))
+    rule: Any = _antialiased if antialias else _PLAIN_RULES.get(mode, _cubic if mode == "bicubic" else _linear)
+    extra = () if mode in _PLAIN_RULES else (mode == "bicubic" if antialias else bool(align_corners),)
     maps = (Resampling(rule, before, after, (ratio, *extra)) for before, after, ratio in zip(old, new, ratios))
     return resample(x, tuple(maps))

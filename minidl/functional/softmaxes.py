@@ -6,7 +6,9 @@ from minidl.backend.core.operators import fast_exp, log
 from minidl.backend.core.reductions import softmax_of
 from minidl.backend.core.scalar import Scalar
 from minidl.functional.inputs import require_floating
+from minidl.tensors.creation import rand, zeros_like
 from minidl.tensors.elementwise import evaluate
+from minidl.tensors.scattering import scatter
 from minidl.tensors.tensor import Tensor
 
 
@@ -20,6 +22,14 @@ def softmax(x: Tensor, dim: int | None = None) -> Tensor:
 def log_softmax(x: Tensor, dim: int | None = None) -> Tensor:
     """x - log(sum(exp(x))) along the axis `dim`. For a vector or matrix it defaults to the last."""
     return _along("LogSoftmax", x, dim, logarithm=True)
+
+
+def gumbel_softmax(logits: Tensor, tau: float = 1.0, hard: bool = False, *, dim: int = -1) -> Tensor:
+    """softmax((logits + Gumbel noise) / tau). With `hard`, the one-hot of its largest, with the softmax's gradient."""
+    require_floating("gumbel_softmax", logits)
+    uniform = rand(logits.shape, device=logits.device) + 1e-20
+    soft = softmax((logits - log(-log(uniform))) / tau, dim).astype(logits.dtype)
+    return scatter(zeros_like(soft), dim, soft.argmax(dim, True), 1) + (soft - soft.detach()) if hard else soft
 
 
 def _softmax(x: Scalar) -> Scalar:

@@ -131,13 +131,7 @@ class ParameterList(_List):
         return ", ".join(str(parameter.shape) for parameter in self)
 
 
-class ModuleDict(_Container):
-    """A dict of modules that are trained and saved with the module that holds it. Keys are strings with no dot."""
-
-    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
-        super().__init__()
-        self.update(() if modules is None else modules)
-
+class _Dict(_Container):
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
@@ -146,11 +140,11 @@ class ModuleDict(_Container):
 
     def __getitem__(self, key: str) -> Any:
         module = self.__dict__.get(key)
-        if not isinstance(module, Module):
-            raise KeyError(f"This ModuleDict has no {key!r}, only {self.keys()}.")
+        if not isinstance(module, self._holds):
+            raise KeyError(f"This {type(self).__name__} has no {key!r}, only {self.keys()}.")
         return module
 
-    def __setitem__(self, key: str, module: Module) -> None:
+    def __setitem__(self, key: str, module: Any) -> None:
         self._put(key, module)
 
     def __delitem__(self, key: str) -> None:
@@ -161,20 +155,38 @@ class ModuleDict(_Container):
         return [name for name, _ in self.items()]
 
     def values(self) -> list[Any]:
-        """The modules."""
+        """The items."""
         return [module for _, module in self.items()]
 
     def items(self) -> list[tuple[str, Any]]:
-        """The names with their modules."""
-        return self._members(Module)
+        """The names with their items."""
+        return self._members(self._holds)
 
     def pop(self, key: str) -> Any:
-        """Remove a module and return it."""
+        """Remove an item and return it."""
         module = self[key]
         delattr(self, key)
         return module
 
-    def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
-        """Add or replace modules."""
+    def update(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Add or replace items."""
         for key, module in dict(modules).items():
             self._put(key, module)
+
+
+class ModuleDict(_Dict):
+    """A dict of modules that are trained and saved with the module that holds it. Keys are strings with no dot."""
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
+        super().__init__()
+        self.update(() if modules is None else modules)
+
+
+class ParameterDict(_Dict):
+    """A dict of parameters that are trained and saved with the module that holds it."""
+
+    _holds = Parameter
+
+    def __init__(self, parameters: Mapping[str, Parameter] | Iterable[tuple[str, Parameter]] | None = None) -> None:
+        super().__init__()
+        self.update(() if parameters is None else parameters)

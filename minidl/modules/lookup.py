@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from minidl.backend.core.dtypes import DTypeLike
+from minidl.functional.bags import embedding_bag
 from minidl.functional.inputs import require_sizes
 from minidl.functional.lookup import embedding, padding_row
 from minidl.modules import init
@@ -56,3 +57,26 @@ class Embedding(Module):
 
     def forward(self, indices: Tensor) -> Tensor:
         return embedding(indices, self.weight, self.padding_idx, sparse=self.sparse)
+
+
+class EmbeddingBag(Embedding):
+    """The "mean", "sum" or "max" of the rows of `weight` in each bag of indices. See `F.embedding_bag`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        mode: str = "mean",
+        sparse: bool = False,
+        include_last_offset: bool = False,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse, device=device, dtype=dtype)
+        self.mode, self.include_last_offset = mode, bool(include_last_offset)
+
+    def forward(self, indices: Tensor, offsets: Tensor | None = None, per_sample_weights: Any = None) -> Tensor:
+        settings = {name: getattr(self, name) for name in ("mode", "sparse", "include_last_offset", "padding_idx")}
+        return embedding_bag(indices, self.weight, offsets, per_sample_weights=per_sample_weights, **settings)

@@ -7,7 +7,7 @@ from minidl.autograd.modes import modes
 from minidl.backend.core import dtypes
 from minidl.backend.core.dtypes import DTypeLike
 from minidl.backend.core.layout import Shape
-from minidl.functional import normalization
+from minidl.functional import normalization, rescaling
 from minidl.functional.inputs import require_floating, require_sizes, split_channels
 from minidl.functional.spatial import Sizes
 from minidl.modules import init
@@ -55,6 +55,26 @@ class LayerNorm(_Norm):
 
     def forward(self, x: Tensor) -> Tensor:
         return normalization.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(_Norm):
+    """x / sqrt(mean(x²) + eps) * weight over the last axes, which have `normalized_shape`. See `F.rms_norm`."""
+
+    def __init__(
+        self,
+        normalized_shape: Sizes,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        shape = normalization.trailing_shape("RMSNorm", normalized_shape)
+        super().__init__(shape, eps or 0.0, elementwise_affine, False, device, dtype)
+        self.normalized_shape, self.elementwise_affine = shape, bool(elementwise_affine)
+        self.eps = eps  # type: ignore[assignment]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rescaling.rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 
 class GroupNorm(_Norm):
@@ -174,11 +194,7 @@ class BatchNorm3d(_BatchNorm):
     _shapes = {5: "(N, C, D, H, W)"}
 
 
-class InstanceNorm2d(_RunningNorm):
-    """Normalises each plane of (N, C, H, W) or (C, H, W) by itself; by default with no weight, bias or state."""
-
-    _shapes = {4: "(N, C, H, W)", 3: "(C, H, W)"}
-
+class _InstanceNorm(_RunningNorm):
     def __init__(
         self,
         num_features: int,
@@ -194,8 +210,27 @@ class InstanceNorm2d(_RunningNorm):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        self._check(x, -3)
-        batch, own = x if x.ndim == 4 else x.unsqueeze(0), self.training or not self.track_running_stats
+        batched = max(self._shapes)
+        self._check(x, 1 - batched)
+        batch, own = x if x.ndim == batched else x.unsqueeze(0), self.training or not self.track_running_stats
         running = self._running() if self.track_running_stats else (None, None)
         y = normalization.instance_norm(batch, *running, self.weight, self.bias, own, self.momentum or 0.0, self.eps)
-        return y if x.ndim == 4 else y.squeeze(0)
+        return y if x.ndim == batched else y.squeeze(0)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Normalises each channel of each sample of (N, C, L) or (C, L). See `InstanceNorm2d`."""
+
+    _shapes = {3: "(N, C, L)", 2: "(C, L)"}
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Normalises each plane of (N, C, H, W) or (C, H, W) by itself; by default with no weight, bias or state."""
+
+    _shapes = {4: "(N, C, H, W)", 3: "(C, H, W)"}
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Normalises each channel of each sample of (N, C, D, H, W) or (C, D, H, W). See `InstanceNorm2d`."""
+
+    _shapes = {5: "(N, C, D, H, W)", 4: "(C, D, H, W)"}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from minidl.functional import pooling, resampling
+from minidl.functional import adaptive, pooling, resampling
 from minidl.functional.spatial import Layer, Sizes
 from minidl.modules.module import Module
 from minidl.tensors import Tensor
@@ -104,11 +104,11 @@ class AdaptiveAvgPool2d(Module):
 
     def __init__(self, output_size: int | Sequence[int | None]) -> None:
         super().__init__()
-        pooling.adaptive_sizes("AdaptiveAvgPool2d", output_size, (1, 1))
+        adaptive.adaptive_sizes("AdaptiveAvgPool2d", output_size, (1, 1))
         self.output_size = output_size
 
     def forward(self, x: Tensor) -> Tensor:
-        return pooling.adaptive_avg_pool2d(x, self.output_size)
+        return adaptive.adaptive_avg_pool2d(x, self.output_size)
 
 
 class Upsample(Module):

@@ -72,8 +72,8 @@ def test_upsample_matches_pytorchs(device, settings):
     [
         (lambda: nn.Upsample(), ValueError, "Upsample needs either size or scale_factor"),
         (lambda: nn.Upsample(4, 2), ValueError, "either size or scale_factor"),
-        (lambda: nn.Upsample(4, mode="bicubic"), ValueError, "'bicubic'"),
-        (lambda: nn.Upsample(4, align_corners=True), ValueError, "only in the linear modes"),
+        (lambda: nn.Upsample(4, mode="lanczos"), ValueError, "'lanczos'"),
+        (lambda: nn.Upsample(4, align_corners=True), ValueError, "only in the linear and cubic modes"),
         (lambda: F.interpolate(md.ones((1, 1, 4)), 2, mode="bilinear"), ValueError, r"\(N, C, H, W\)"),
         (lambda: F.interpolate(md.ones((1, 1, 4)), scale_factor=0.1), ValueError, "at least one pixel"),
         (lambda: F.interpolate(md.ones((1, 1, 4), "int32"), 2, mode="linear"), TypeError, "floating"),
