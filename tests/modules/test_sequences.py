@@ -7,6 +7,10 @@ from oracle import assert_close, normal
 
 import minidl as md
 from minidl import modules as nn
+from minidl.backend import devices
+from minidl.backend.calls import Recurrence
+from minidl.backend.codegen import recurrence
+from minidl.backend.cuda.compiler import compile_source
 
 
 def flat(values):
@@ -158,3 +162,16 @@ def test_bad_input_is_refused():
         nn.MultiheadAttention(8, 2)(md.ones((2, 3, 8)), md.ones((2, 4, 8)), md.ones((2, 4, 8)))
     with pytest.raises(ValueError, match="enforce_sorted=False"):
         nn.pack_padded_sequence(md.ones((3, 2, 1)), [1, 3])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_gpus_loop_over_time_compiles(dtype, monkeypatch):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    calls = []
+    monkeypatch.setattr(devices.cpu, "restate", lambda call: calls.append(call))
+    nn.LSTM(4, 100).astype(dtype)(md.ones((2, 3, 4), dtype), lengths=[1, 2, 2])[0].sum().backward()
+    loops = [call for call in calls if isinstance(call, Recurrence)]
+    assert len(loops) == 2
+    for call in loops:
+        source = recurrence.source(call, recurrence.tile(call, 132).units)
+        assert compile_source(source, "sm_80").startswith(b"\x7fELF")

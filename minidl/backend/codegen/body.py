@@ -31,6 +31,12 @@ def write_loops(
     return found
 
 
+def partial_starts(kernel: Kernel, parts: int) -> list[int]:
+    """Where in the scratch the saved states of each reduction start, and where the last ones end."""
+    sizes = (kernel.outer_size * parts * state_bytes(node) for loop in kernel.passes.reductions for node in loop)
+    return list(itertools.accumulate((-(-size // 16) * 16 for size in sizes), initial=0))
+
+
 class _Launch:
     """Phase p merges the partial results of earlier passes and runs pass p. Phase None runs them all."""
 
@@ -61,15 +67,11 @@ class _Launch:
             # Threads past the end must still reach the barriers, so they repeat the last element and store nothing.
             self.active = writer.let("active", first < items)
             self._element(apply("where", self.active, first, items - 1), width)
-        scratch = self._scratch_before(len(self.reductions)) if self.parts > 1 else 0
+        scratch = partial_starts(self.kernel, self.parts)[-1] if self.parts > 1 else 0
         return Loops(writer.body, writer.sizes, groups * schedule.parts, schedule, scratch)
 
     def _count(self, name: str, value: int) -> Value:
         return self.writer.size(name, value).to(self.writer.count)
-
-    def _scratch_before(self, number: int) -> int:
-        each = self.kernel.outer_size * self.parts
-        return sum(-(-each * state_bytes(node) // 16) * 16 for node in self.reductions[:number])
 
     def _find_lanes(self, groups: int) -> Value:
         """Set this thread's lane and part of a reduction, and return the number of its outer item."""
@@ -167,7 +169,7 @@ class _Launch:
                 element = element * self._count(f"size{axis}", self.kernel.shape[axis])
                 element += point.coordinates[axis].to(writer.count)
             element += Value("lane", (), writer.count, None, point.lanes)
-            start = writer.size(f"partials{number}", self._scratch_before(number))
+            start = writer.size(f"partials{number}", partial_starts(self.kernel, self.parts)[number])
             place = start, element * self._count("parts", self.parts) + part
             with writer.inside(If(every(writer.within(point, self.outer)), [])):
                 writer.body.append(Reduce(action, point.states[node], place, point.lanes))

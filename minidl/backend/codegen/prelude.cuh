@@ -101,7 +101,6 @@ template <class T> INLINE T relu(T x) { return maximum(x, T(0)); }
 template <class T> INLINE T sign(T x) { return x != x ? x : T((x > T(0)) - (x < T(0))); }
 template <class T> INLINE T invert(T x) { return ~x; }
 INLINE bool invert(bool x) { return !x; }
-template <class T> INLINE T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
 template <class T> INLINE T softplus(T x) { return relu(x) + log1p(exp(-fabs(x))); }
 template <class T> INLINE T fast_exp(T x) { return exp(x); }
 template <class T> INLINE T quick_divide(T a, T b) { return a / b; }
@@ -114,6 +113,8 @@ INLINE float fast_exp(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f
 INLINE float quick_divide(float a, float b) { float y; asm("div.full.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
 INLINE float quick_sqrt(float x) { float y; asm("sqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 #endif
+
+template <class T> INLINE T sigmoid(T x) { return quick_divide(T(1), T(1) + exp(-x)); }
 
 // The templates serve integers; the overloads below them, floats. Division and remainder follow Python's signs.
 template <class T> INLINE T absolute(T x) { return x < T(0) ? T(-x) : x; }

@@ -99,7 +99,7 @@ class Program:
         name = cuda.identifier(" ".join(dict.fromkeys(member.name for member in members)))
         heads: list[int] = []
         tables: list[int] = []
-        texts = [_template("prelude.cuh"), *([_template("reduce.cuh")] * any(member.reduces for member in members))]
+        texts = [template("prelude.cuh"), *([template("reduce.cuh")] * any(member.reduces for member in members))]
         self.launches: list[Grid] = []
         for phase, active in enumerate(phases):
             functions: dict[tuple[str, str], int] = {}
@@ -168,7 +168,8 @@ def _batches(members: Sequence[_Member]) -> Iterator[list[_Member]]:
 
 
 @functools.cache
-def _template(name: str) -> str:
+def template(name: str) -> str:
+    """The text of a file beside this one."""
     return resources.files(__package__).joinpath(name).read_text()
 
 

@@ -42,6 +42,7 @@ class Context:
         self.forked = False
         self.lock, self.capturing = threading.RLock(), threading.RLock()
         self._modules: dict[bytes, Any] = {}
+        self._handles: dict[bytes, Any] = {}
         _warm_up(index)
         try:
             cuda.init()
@@ -103,6 +104,14 @@ class Context:
     def kernel(self, source: str, entry: str, arch: str | None = None) -> Any:
         """A PyCUDA function from source."""
         return self.function(self.compile(source, arch), entry)
+
+    def handle(self, source: str, entry: str, arch: str | None = None) -> Any:
+        """The driver's function from source, for launches that PyCUDA lacks. It does not give out its own handles."""
+        cubin = self.compile(source, arch)
+        with self, self.capturing:
+            if cubin not in self._handles:
+                self._handles[cubin] = checked(driver.cuModuleLoadData(cubin))
+            return checked(driver.cuModuleGetFunction(self._handles[cubin], entry.encode()))
 
     def on_release(self, owner: object, release: Callable[..., Any], *arguments: Any) -> None:
         """Call `release` once `owner` is gone, in whichever thread that happens; not at exit or in a forked child."""

@@ -12,7 +12,7 @@ import pycuda.driver as cuda
 from cuda.bindings import driver
 
 from minidl.backend.calls import Convolution, Matmul
-from minidl.backend.codegen import generate
+from minidl.backend.codegen import generate, product
 from minidl.backend.core.call import Call, Work
 from minidl.backend.core.device import Device, Plan, Replay
 from minidl.backend.core.kernel import Launch
@@ -129,7 +129,8 @@ class CudaDevice(Device):
         return True
 
     def fuses(self, call: Any) -> bool:
-        return call.only_rectifies and isinstance(call.call, Matmul)
+        rectified = call.only_rectifies and isinstance(call.call, Matmul)
+        return rectified or (self.context.arch == "sm_90" and product.applies(call))
 
     def prepare(self, steps: Sequence[Sequence[Work]], indirect: Sequence[Buffer]) -> tuple[Any, list[int]]:
         tuned = self.selector.tuner.count

@@ -16,7 +16,7 @@ PROVIDERS = {
     "AttentionGradient": ("attention",),
     "Collective": ("collectives",),
     "Convolution": ("convolution",),
-    "Fused": ("matmul",),
+    "Fused": ("matmul", "products"),
     "Matmul": ("matmul",),
     "RawKernel": ("raw_kernel",),
     "Recurrence": ("recurrence",),
