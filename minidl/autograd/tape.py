@@ -63,6 +63,18 @@ class Entry:
             )
 
 
+class Deferred:
+    """A gradient that is not worked out until all that is added to it has arrived."""
+
+    def dense(self) -> Any:
+        """The gradient."""
+        raise NotImplementedError
+
+
+def _settled(gradient: Any) -> Any:
+    return gradient.dense() if isinstance(gradient, Deferred) else gradient
+
+
 def backward(
     start: Edge,
     gradient: Any,
@@ -102,7 +114,9 @@ def backward(
             gradients, needed = [], []
             for number in range(len(entry.dtypes)):
                 result = (entry, number)
-                gradients.append(arrived.get(result) if wanted and result in wanted else arrived.pop(result, None))
+                gradients.append(_settled(arrived.pop(result, None)))
+                if wanted and result in wanted and gradients[-1] is not None:
+                    arrived[result] = gradients[-1]
             for edge in entry.inputs:
                 needed.append(edge is not None and (useful is None or edge[0] in useful or edge in (wanted or ())))
             entry.check(create_graph)
@@ -112,7 +126,7 @@ def backward(
             if entry.saved and not retain_graph:
                 entry.saved = None
                 entry.free()
-    return arrived
+        return {edge: _settled(value) for edge, value in arrived.items()}
 
 
 def now() -> int:

@@ -2,8 +2,9 @@
 
 from minidl.autograd import scaling
 from minidl.autograd.observing import composite
-from minidl.backend.core import dtypes, random
+from minidl.backend.core import dtypes, layout, random
 from minidl.backend.core.array import Array
+from minidl.backend.core.compute import compute
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.operators import sign, where
 from minidl.backend.core.scalar import Scalar
@@ -16,10 +17,7 @@ from minidl.tensors.tensor import Tensor, is_tracked, require_tensor
 
 @composite
 def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Zero each element with probability `p` and divide the rest by 1 - p. `inplace` has no effect.
-
-    No mask is stored: the gradient draws the same one again.
-    """
+    """Zero each element with probability `p` and divide the rest by 1 - p. `inplace` has no effect."""
     require_tensor("Dropout", x)
     return _drop("Dropout", x, p, training, x.shape)
 
@@ -45,9 +43,12 @@ def dropout3d(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = 
     return _drop("Dropout3d", x, p, training, (*x.shape[:-3], 1, 1, 1))
 
 
-def _dropout(x: Scalar, p: Scalar, *stream: Scalar) -> Scalar:
-    p = p.astype(dtypes.wide(x.dtype))
-    return where(random.uniform(stream) >= p, x * (1 / (1 - p)), 0).astype(x.dtype)
+def _dropout_mask(p: Scalar, dtype: dtypes.DType, *stream: Scalar) -> Scalar:
+    return random.uniform(stream) >= p.astype(dtype)
+
+
+def _dropout(x: Scalar, p: Scalar, kept: Scalar) -> Scalar:
+    return where(kept, x * (1 / (1 - p.astype(dtypes.wide(x.dtype)))), 0).astype(x.dtype)
 
 
 def _drop(layer: str, x: Tensor, p: float | Tensor, training: bool, mask_shape: Shape) -> Tensor:
@@ -57,7 +58,10 @@ def _drop(layer: str, x: Tensor, p: float | Tensor, training: bool, mask_shape: 
     if not training:
         return x
     require_floating(layer, x)
-    return apply(_dropout, (x, p, *random.draw(x.data.buffer.device, mask_shape)))
+    # The gradient reads the mask, since a byte of memory costs less than drawing again.
+    device, like = x.data.buffer.device, layout.broadcast_strides(x.shape, x.element_strides, x.ndim)
+    operands = p.data if isinstance(p, Tensor) else p, dtypes.wide(x.dtype), *random.draw(device, mask_shape)
+    return apply(_dropout, (x, p, Tensor(compute(_dropout_mask, *operands, like=like, device=device))))
 
 
 def check_penalty(kind: str, weight: float) -> None:

@@ -15,7 +15,7 @@ from minidl.backend.core.dtypes import DType
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.scalar import Scalar, Write
 from minidl.backend.core.view import View
-from minidl.tensors import elementwise, selection
+from minidl.tensors import elementwise, selection, views
 from minidl.tensors.operation import Taped
 from minidl.tensors.tensor import Tensor, edge_of, edges_of
 
@@ -54,14 +54,23 @@ def _accumulate(first: Scalar, second: Scalar, dtype: DType) -> Scalar:
     return (first.astype(dtype) + second).astype(dtype)
 
 
-def dense(gradient: Tensor | Rows) -> Tensor:
-    """A gradient of either kind as a tensor."""
-    return gradient.dense() if isinstance(gradient, Rows) else gradient
+def dense(gradient: Any) -> Tensor:
+    """A gradient of any kind as a tensor."""
+    return gradient if isinstance(gradient, Tensor) else gradient.dense()
 
 
-def _add(first: Tensor | Rows, second: Tensor | Rows, dtype: DType) -> Tensor | Rows:
+def _add(first: Any, second: Any, dtype: DType) -> Any:
+    """The sum of two gradients, each a tensor, `Rows` or `Slices`."""
     if isinstance(first, Rows) and isinstance(second, Rows):
         return selection.add_rows(first, second)
+    if isinstance(first, views.Slices) and isinstance(second, views.Slices) and first.whole == second.whole:
+        first.pieces += second.pieces
+        first.dtype = dtype
+        return first
+    for slices, other in ((first, second), (second, first)):
+        if isinstance(slices, views.Slices):
+            slices.rest = dense(other).astype(dtype) if slices.rest is None else _add(slices.rest, dense(other), dtype)
+            return slices
     return elementwise.apply(_accumulate, (dense(first), dense(second), dtype))
 
 

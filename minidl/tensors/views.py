@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 from minidl.autograd.modes import modes
 from minidl.autograd.observing import composite
+from minidl.autograd.tape import Deferred
 from minidl.backend.core import layout
 from minidl.backend.core.array import Array, from_host
-from minidl.backend.core.compute import convert, identity
-from minidl.backend.core.device import Device
+from minidl.backend.core.compute import convert, describe, identity
+from minidl.backend.core.device import Device, launch
+from minidl.backend.core.dtypes import DType
 from minidl.backend.core.layout import Shape
-from minidl.backend.core.operators import Formula
+from minidl.backend.core.operators import Formula, add
 from minidl.tensors import elementwise
 from minidl.tensors.operation import Gradients, Like, Operation, Taped
 from minidl.tensors.tensor import Tensor, is_tracked
@@ -45,7 +47,41 @@ def _view(x: Tensor, shape: Shape, strides: Shape, shift: int) -> Array:
 
 @_view.gradient()
 def _(taped: Taped, grad: Tensor, x: Like, *part: Any) -> Gradients:
-    return [_put(grad, _Place(x.shape, x.element_strides), _Place(*part))]
+    whole, place = _Place(x.shape, x.element_strides), _Place(*part)
+    waits = not modes.taping and math.prod(place.shape) < math.prod(whole.shape)
+    return [Slices(whole, place, grad) if waits else _put(grad, whole, place)]
+
+
+class Slices(Deferred):
+    """The gradients of slices of one tensor, which all go into one array. `rest` is a gradient of the whole tensor."""
+
+    def __init__(self, whole: _Place, part: _Place, grad: Tensor) -> None:
+        self.whole, self.pieces, self.dtype = whole, [(part, grad._data)], grad.dtype
+        self.rest: Tensor | None = None
+
+    def dense(self) -> Tensor:
+        gradient = Tensor(self._joined())
+        return gradient if self.rest is None else elementwise.apply(add, (self.rest, gradient))
+
+    def _joined(self) -> Array:
+        whole, pieces = self.whole, sorted(self.pieces, key=lambda piece: piece[0].shift)
+        (first, grad), step = pieces[0], pieces[:2][-1][0].shift - pieces[0][0].shift
+        even = all(part == first._replace(shift=first.shift + n * step) for n, (part, _) in enumerate(pieces))
+        apart = even and not layout.may_repeat((len(pieces), *first.shape), (step, *first.element_strides))
+        filled = apart and len(pieces) * grad.size == math.prod(whole.shape)
+        array = grad.restride(whole.shape, whole.element_strides, -first.shift)
+        if filled and all(array.restride(*part).coincides(one) for part, one in pieces):
+            return array
+        alike = apart and all(one.dtype == grad.dtype for _, one in pieces)
+        array = _blank(grad, whole, grad.dtype if alike else self.dtype)
+        if not filled:
+            array.fill(0)
+        targets = [(array.restride(*part), one) for part, one in pieces if one.size]
+        if apart and targets:
+            launch(array.buffer.device, *(describe(identity, (one,), out=[target])[1] for target, one in targets))
+        for target, one in () if apart else targets:
+            target._assign(add, (target, one))
+        return array
 
 
 def view(x: Tensor, shape: Shape, strides: Shape, shift: int) -> Tensor:
@@ -117,10 +153,10 @@ def _place_in(base: Tensor, x: Tensor) -> _Place:
     return _Place(x.shape, x.element_strides, x._data.offset - base._data.offset)
 
 
-def _blank(like: Tensor, whole: _Place) -> Array:
+def _blank(like: Array, whole: _Place, dtype: DType) -> Array:
     """Uninitialised memory laid out as `whole`."""
     low, high = layout.extent(whole.shape, whole.element_strides)
-    return like._data.buffer.device.empty((high - low,), like.dtype).restride(whole.shape, whole.element_strides, -low)
+    return like.buffer.device.empty((high - low,), dtype).restride(whole.shape, whole.element_strides, -low)
 
 
 def _put(grad: Tensor, whole: _Place, part: _Place) -> Tensor:
@@ -133,7 +169,7 @@ def _put(grad: Tensor, whole: _Place, part: _Place) -> Tensor:
 
 @Operation
 def _embed(grad: Tensor, whole: _Place, part: _Place) -> Array:
-    array = _blank(grad, whole)
+    array = _blank(grad._data, whole, grad.dtype)
     if math.prod(part.shape) < math.prod(whole.shape):
         array.fill(0)
     array.restride(*part)._assign(identity, (grad._data,))
@@ -153,7 +189,7 @@ def _take(grad: Tensor, whole: _Place, part: _Place) -> Tensor:
 @Operation
 def _erase(grad: Tensor, whole: _Place, part: _Place) -> Array:
     """`grad` with zeros in the place `part`."""
-    array = _blank(grad, whole)
+    array = _blank(grad._data, whole, grad.dtype)
     if math.prod(part.shape) < math.prod(whole.shape):
         array._assign(identity, (grad._data,))
     array.restride(*part).fill(0)

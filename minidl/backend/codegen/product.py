@@ -45,7 +45,7 @@ def applies(fused: Fused) -> bool:
 
 def tilings(fused: Fused, processors: int) -> Iterator[Tiling]:
     """Those worth timing, the best guess first."""
-    (_, m, k), n = fused.inputs[0].shape, fused.outputs[0].shape[2]
+    n = fused.outputs[0].shape[2]
     states = 2 * sum(state_bytes(node) for node in fused.epilogue.nodes if node.op == "reduce")
     wanted = [(128, 128, 2), (128, 128, 3), (64, 256, 3), (64, 128, 3), (64, 128, 4), (128, 64, 4), (128, 96, 3)]
     found = [Tiling(rows, -(-n // (8 * -(-n // most))) * 8, consumers) for rows, most, consumers in wanted]
@@ -127,7 +127,7 @@ class Product:
 
     def _prefetches(self) -> Iterator[str]:
         """The epilogue's operands that lie as the result does are sent to L2 while the tile is multiplied."""
-        kernel, (rows, columns, _) = self._fused.epilogue, self._tiling
+        kernel = self._fused.epilogue
         result, pitch = self._fused.result_slot, self._fused.outputs[0].element_strides[1]
         for number in dict.fromkeys(load.detail for load in kernel.loads if not load.args):
             slot = kernel.slots[number]
@@ -138,7 +138,7 @@ class Product:
 
     def _epilogue(self) -> list[Any]:
         """One thread's rows of a tile, a few at a time so that their loads are in flight together."""
-        fused, kernel, (rows, columns, _) = self._fused, self._fused.epilogue, self._tiling
+        fused, kernel, columns = self._fused, self._fused.epilogue, self._tiling.columns
         writer = Writer(kernel, alignment(self._work), self._numbers, static=True)
         result = nodes.load(fused.result_slot, kernel.slots[fused.result_slot].dtype)
         stores = list(kernel.passes.inner_stores if kernel.reduces else kernel.stores)
@@ -168,7 +168,9 @@ class Product:
     def _together(self, varying: set[nodes.Node]) -> int:
         """As many rows as the registers allow, if there is anything to load."""
         kernel = self._fused.epilogue
-        large = [one for one in kernel.loads if footprint(kernel.shape, kernel.slots[one.detail].strides) == kernel.size]
+        large = [
+            one for one in kernel.loads if footprint(kernel.shape, kernel.slots[one.detail].strides) == kernel.size
+        ]
         if len(large) == 1:
             return 1 if cost_of(varying) > 16 else 2
         return 4 if 32 * len(large) + 64 <= _REGISTERS[self._tiling.consumers] else 2
@@ -180,7 +182,9 @@ class Product:
         self.launches.append(Grid(name, loops.blocks, THREADS))
         lines = [f"__shared__ u64 shared[{cuda.shared_bytes(loops) // 8 + 1}];", "const u32 block = blockIdx.x;"]
         body = _indented([*lines, *self._pointers(), "take_turn();"], 4), cuda.render(loops.body, loops.schedule)
-        return "\n".join([f'extern "C" __global__ void {name}(const __grid_constant__ Arguments words) {{', *body, "}\n"])
+        return "\n".join(
+            [f'extern "C" __global__ void {name}(const __grid_constant__ Arguments words) {{', *body, "}\n"]
+        )
 
 
 def _given(text: str) -> Value:

@@ -159,12 +159,12 @@ class _Collector:
         self.works.extend(works)
 
 
-def lowered(call: Call) -> tuple[list[Work], list[Buffer]]:
-    """What `call.lower` launches, in order, and the temporaries that the caller must give memory."""
+def lowered(call: Call, lowering: str = "lower") -> tuple[list[Work], list[Buffer]]:
+    """What the method `lowering` launches, in order, and the temporaries that the caller must give memory."""
     collector: Any = _Collector()
     versions = {view.buffer: view.buffer.version for view in call.operands}
     with recording.using(collector):
-        call.lower()
+        getattr(call, lowering)()
     for buffer, version in versions.items():
         buffer.version = version
     written = dict.fromkeys(view.buffer for work in collector.works for view in work.outputs)

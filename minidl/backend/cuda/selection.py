@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from minidl.backend.calls import Convolution, Fused
+from minidl.backend.calls import Convolution, Fused, Matmul
 from minidl.backend.core.call import Call
 from minidl.backend.core.device import lowered
 from minidl.backend.core.kernel import Launch
@@ -62,6 +62,8 @@ class Selector:
         offers = operations.offers(self._context, call, tune)
         if isinstance(call, Fused) and not call.only_rectifies:
             offers.insert(0, lambda: iter([Candidate("apart", partial(self._lowering, call, tune))]))
+        if tune and isinstance(call, Matmul) and call.awkward_axis is not None:
+            offers.insert(0, lambda: iter([Candidate("peeled", partial(self._lowering, call, tune, "peel"))]))
         operands = [(view, place >= len(call.inputs)) for place, view in enumerate(call.operands)]
         problem = Problem(operations.signature(call), operands, getattr(call, "tf32", False))
         if operation := self.tuner.choose(problem, offers, tune, partial(self._lowering, call, False)):
@@ -76,7 +78,7 @@ class Selector:
             )
         return self._lowering(call, tune)
 
-    def _lowering(self, call: Call, tune: bool) -> Operation:
+    def _lowering(self, call: Call, tune: bool, method: str = "lower") -> Operation:
         """The parts of a call, one after another, with its temporaries in the scratch memory."""
         # Each operand gets a buffer of its own, from which a part's address is traced back to it.
         views = [
@@ -84,7 +86,7 @@ class Selector:
             for view in call.operands
         ]
         count = len(call.inputs)
-        works, temporaries = lowered(replace(call, inputs=tuple(views[:count]), outputs=tuple(views[count:])))
+        works, temporaries = lowered(replace(call, inputs=tuple(views[:count]), outputs=tuple(views[count:])), method)
         origins = {view.buffer: (place, -view.offset * view.dtype.itemsize) for place, view in enumerate(views)}
         size = 0
         for buffer in temporaries:

@@ -12,6 +12,7 @@ from minidl.compiler.rewriting import is_sound, rebuilt, reshaped, split_axes, s
 from minidl.compiler.trace import Trace, Uses, reads, sole_store, writes
 
 _CHEAP = 32  # Instructions an element that hide behind its memory traffic.
+_LOAD = 16  # Instructions that a load from memory is worth.
 _LAUNCH = 2**24  # Instructions, over all threads, that take about as long as one more launch.
 
 
@@ -54,6 +55,9 @@ def _pays(producer: Launch, readers: Sequence[Launch], spares_the_store: bool) -
             slot = kernel.slots[number]
             count = kernel.size if slot.table or any(slot.strides[axis] for axis in kernel.inner) else kernel.outer_size
             evaluations += count
+            repeats = count * slot.dtype.itemsize / max(buffer.nbytes, 1)
+            if repeats > 1 and count * cost > _LAUNCH and _slows(producer, slot, repeats):
+                return False
             broadcast |= count > 4 * footprint(kernel.shape, slot.strides) and not slot.table
             saved += kernel.bytes_of(number)
             added += _traffic(producer, reads(reader)) * kernel.bytes_of(number) / buffer.nbytes
@@ -62,6 +66,16 @@ def _pays(producer: Launch, readers: Sequence[Launch], spares_the_store: bool) -
     if evaluations <= size or cost * evaluations <= _LAUNCH and len(producer.kernel.nodes) * len(readers) <= 128:
         return True
     return cost <= (_CHEAP if size == 1 or not broadcast else 2) and (added <= saved or size == 1)
+
+
+def _slows(producer: Launch, slot: Slot, repeats: float) -> bool:
+    """Whether a reader that meets each element many times would wait for its instructions, and not for memory."""
+    kernel = producer.kernel
+    large = [kernel.slots[one.detail] for one in kernel.loads if kernel.bytes_of(one.detail) >= kernel.size]
+    if not slot.table:  # Neighbouring threads would no longer read neighbours.
+        return any(one.strides != kernel.slots[kernel.written[0]].strides for one in large)
+    # A thread that takes a square of windows evaluates each element about this often.
+    return repeats**0.5 * max(cost_of(kernel.nodes), _LOAD * len(large)) > 3 * _LOAD
 
 
 def _traffic(producer: Launch, loaded_anyway: Sequence[object]) -> int:

@@ -7,9 +7,9 @@ import numpy as np
 
 from minidl.backend.core import nodes
 from minidl.backend.core.call import Work
-from minidl.backend.core.kernel import Access, Launch
+from minidl.backend.core.kernel import Access, Launch, footprint
 from minidl.backend.core.view import Buffer
-from minidl.compiler.trace import Trace, overwrites, reads, writes
+from minidl.compiler.trace import Trace, reads, writes
 
 _ALIGNMENT = 256
 _SLACK_STEPS, _SLACK_BYTES = 8, 2**24
@@ -79,10 +79,13 @@ def _tenants(steps: Sequence[Sequence[Work]], users: dict[Buffer, list[int]]) ->
 
 
 def _overwritable(item: Work, buffer: Buffer) -> list[Buffer]:
-    """The inputs that a map may overwrite with `buffer`: each element is computed from the one in its own place."""
-    if not isinstance(item, Launch) or item.kernel.inner or buffer not in overwrites(item):
+    """The inputs that a kernel may overwrite with `buffer`: each element is last read where its own place is stored."""
+    if not isinstance(item, Launch) or buffer not in writes(item):
         return []
-    store, *others = (store for store in item.kernel.stores if item.accesses[store.slot].buffer is buffer)
+    kernel = item.kernel
+    store, *others = (store for store in kernel.stores if item.accesses[store.slot].buffer is buffer)
+    if store.indices or store.flag or footprint(kernel.shape, kernel.slots[store.slot].strides) != kernel.size:
+        return []
 
     def walk(access: Access) -> tuple[object, ...]:
         return access.offset, access.slot.strides, access.slot.table, access.slot.dtype.itemsize
