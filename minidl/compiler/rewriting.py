@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from minidl.backend.core import nodes
+from minidl.backend.core.compute import describe, identity
 from minidl.backend.core.kernel import (
     Access,
     Axis,
@@ -53,6 +54,11 @@ def specialised(work: Launch) -> Launch:
         return nodes.constant(work.arguments[old.detail], slot.dtype)
 
     return rebuilt(work, rewritten(work.kernel.stores, constant))
+
+
+def copy_of(source: View, target: View) -> Launch:
+    """A tidy launch that copies elements."""
+    return specialised(describe(identity, (source,), out=[target])[1])
 
 
 def with_operand(work: Launch, slot: int, view: View) -> Launch:

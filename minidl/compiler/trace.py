@@ -21,6 +21,12 @@ class Trace:
     items: list[Work]
     indirect: set[Buffer] = field(default_factory=set)
     kept: set[Buffer] = field(default_factory=set)
+    _batches: int = 0
+
+    def new_batch(self) -> int:
+        """A number that no launch has as its `batch` yet."""
+        self._batches -= 1
+        return self._batches
 
     def is_planned(self, buffer: Buffer) -> bool:
         """Whether `buffer` will lie in the step's arena."""

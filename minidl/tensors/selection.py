@@ -193,7 +193,7 @@ def _summed_rows(values: Array, chosen: Selection) -> tuple[Array, Array]:
     keys, order = _sorted_keys(chosen, values.buffer.device)
     rows = values.reshape(keys.size, math.prod(values.shape[len(chosen.shape) :]))
     ordered = compute(_reorder, Table(rows.T), order.unsqueeze(1), like=layout.dense_strides(rows.shape))
-    return compute(_last_key, Table(keys), position(keys.shape), keys.size), running_sums(ordered, 0, keys)
+    return compute(_last_key, Table(keys), position(keys.shape), keys.size), running_sums(ordered, 0, keys.unsqueeze(0))
 
 
 @Operation

@@ -195,3 +195,48 @@ def test_a_recomputed_value_still_equals_its_maximum(device):
 def test_a_lookup_beside_an_empty_sum_keeps_its_values(device):
     add = md.compile(lambda empty, table, rows: empty.sum(0) + table[rows])
     assert_close(add(md.zeros((0, 3)), md.tensor([10.0, 20.0, 30.0]), md.tensor([2, 0, 1])), [30, 10, 20])
+
+
+def test_many_embedding_tables_share_their_launches(device):
+    def count(fields):
+        tables = [nn.Embedding(50 + field, 8) for field in range(fields)]
+
+        def function(ids):
+            joined = md.concatenate([table(ids[:, field]) for field, table in enumerate(tables)], 1)
+            return md.grad(md.tanh(joined @ joined.T).sum(), [table.weight for table in tables])
+
+        ids = md.randint(0, 50, (300, fields))
+        lines = kernels(function, md.where(ids > 25, 7, ids))
+        assert len(having("argsort", lines)) == len(having("scan", lines)) == 1
+        return len(lines)
+
+    assert count(12) == count(5)
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_a_weight_that_a_loop_shares_gets_its_gradient_from_one_product(device, dtype):
+    layer = nn.Linear(16, 16)
+
+    def function(inputs):
+        with md.autocast(dtype):
+            h = inputs[:, 0]
+            for time in range(1, 9):
+                h = md.tanh(layer(h) + inputs[:, time])
+        return md.grad(h.sum(), [inputs, *layer.parameters()])
+
+    lines = kernels(function, md.randn((4, 9, 16), requires_grad=True), dtype=dtype or "float32")
+    assert len(having("matmul", lines)) == 8 + 8 + 1
+    assert len(having("accumulate", lines)) <= 2
+
+
+def test_the_gradient_of_the_scores_takes_their_memory(device):
+    layer, labels = nn.Linear(8, 4001, bias=False), md.randint(0, 4001, (256,))
+
+    def function(x):
+        with md.autocast("bfloat16"):
+            loss = costs.CrossEntropy()(layer(x), labels)
+        return loss, md.grad(loss, layer.weight)
+
+    kernels(function, x := md.randn((256, 8)), dtype="bfloat16")
+    (compiled := md.compile(function))(x)
+    assert float(re.search(r"([\d.]+) MiB planned", compiled.explain())[1]) * 2**20 < 1.5 * 256 * 4001 * 2

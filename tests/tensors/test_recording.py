@@ -13,7 +13,7 @@ class Deferred:
     """The least recorder: it keeps work, and runs it in order on request."""
 
     def __init__(self):
-        self.launches = []
+        self.launches, self.constants = [], {}
 
     def add(self, device, works):
         self.launches.append((device, works))

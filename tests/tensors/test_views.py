@@ -132,3 +132,22 @@ def test_bad_shapes_are_refused(device):
         x[2]
     with pytest.raises(TypeError, match="permute.*swapaxes"):
         x.transpose(0, 1)
+
+
+@pytest.mark.parametrize(
+    "cuts",
+    [
+        [np.s_[:, 0], np.s_[:, 2], np.s_[:, 1], np.s_[:, 3]],
+        [np.s_[..., ::2], np.s_[..., 1::2]],
+        [np.s_[:, :3], np.s_[:, 1:]],
+        [np.s_[0], np.s_[0], np.s_[...], np.s_[:, 1], np.s_[...], np.s_[:0]],
+        [np.s_[..., :1], np.s_[..., 1:4], np.s_[..., 5:]],
+        [np.s_[0], np.s_[2]],
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_gradients_of_slices_add_up(device, cuts, dtype):
+    def function(x):
+        return sum((x[cut] * x[cut] * (number + 1)).sum() for number, cut in enumerate(cuts))
+
+    check(function, function, normal(3, 4, 6), dtype=dtype, second=dtype == "float32")

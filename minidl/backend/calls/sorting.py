@@ -14,6 +14,6 @@ class Argsort(Call):
 class Scan(Call):
     """(values[, segments]) -> (sums,): running sums along axis 1 of C-contiguous (a, n, b) values.
 
-    Values and sums are both float32, float64 or int64. With `segments`, contiguous sorted int64 of shape (n,), the sum
-    starts again wherever the segment changes.
+    Values and sums are both float32, float64 or int64. With `segments`, contiguous (a, n) int64 with sorted rows,
+    the sum starts again wherever the segment changes.
     """

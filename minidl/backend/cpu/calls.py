@@ -79,8 +79,8 @@ def _scan(call: Scan) -> None:
         return
     sums[...] = values
     reach = 1
-    while (joined := np.flatnonzero(segments[0][reach:] == segments[0][:-reach])).size:
-        sums[:, joined + reach] += sums[:, joined]
+    while (joined := np.nonzero(segments[0][:, reach:] == segments[0][:, :-reach]))[0].size:
+        sums[:, reach:][joined] += sums[joined]
         reach *= 2
 
 

@@ -77,7 +77,9 @@ struct Level {
     const int64* segments;
     int64 outer, n, inner, span, length;
 
-    __device__ int64 segment(int64 i) const { return segments ? segments[smaller((i + 1) * span, length) - 1] : 0; }
+    __device__ int64 segment(int64 row, int64 i) const {
+        return segments ? segments[row * length + smaller((i + 1) * span, length) - 1] : 0;
+    }
 };
 
 // A thread walks one chunk. Without `sums` it writes the chunk's total to `totals`. With them it starts from the
@@ -87,17 +89,17 @@ __device__ void scan(const Value* values, Value* sums, Sum* totals, const Level&
     const int64 chunks = (level.n + CHUNK - 1) / CHUNK, number = thread_number();
     if (number >= level.outer * chunks * level.inner) return;
     const int64 first = number / level.inner % chunks * CHUNK, count = smaller(CHUNK, level.n - first);
-    const int64 start = (number / level.inner / chunks * level.n + first) * level.inner + number % level.inner;
+    const int64 row = number / level.inner / chunks, start = (row * level.n + first) * level.inner + number % level.inner;
     // All loads come first, so that they are in flight together.
     Value held[CHUNK];
 #pragma unroll
     for (int i = 0; i < CHUNK; ++i) held[i] = i < count ? values[start + i * level.inner] : 0;
     Sum total = sums && first ? totals[number - level.inner] : 0;
-    int64 previous = level.segment(first ? first - 1 : 0);
+    int64 previous = level.segment(row, first ? first - 1 : 0);
 #pragma unroll
     for (int i = 0; i < CHUNK; ++i) {
         if (i < count) {
-            const int64 segment = level.segment(first + i);
+            const int64 segment = level.segment(row, first + i);
             total = segment == previous ? total + held[i] : held[i];
             previous = segment;
             if (sums) sums[start + i * level.inner] = total;

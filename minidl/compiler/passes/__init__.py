@@ -11,6 +11,7 @@ from minidl.compiler.passes.pad import pad_rows
 from minidl.compiler.passes.rename import rename_overwrites
 from minidl.compiler.passes.rounding import round_compared_products
 from minidl.compiler.passes.share import share_equal_work
+from minidl.compiler.passes.stack import stack_sorts, stack_terms
 from minidl.compiler.passes.stage import stage_indirect_operands
 from minidl.compiler.rewriting import specialised
 from minidl.compiler.trace import Trace
@@ -19,6 +20,9 @@ PASSES = (
     rename_overwrites,
     remove_dead_work,
     share_equal_work,
+    stack_terms,
+    stack_sorts,
+    share_equal_work,  # Again, to read the parts of a stacked result where they lie.
     absorb_biases,
     pad_rows,
     stage_indirect_operands,

@@ -6,10 +6,9 @@ from dataclasses import replace
 from minidl.backend.calls import Matmul
 from minidl.backend.core import dtypes
 from minidl.backend.core.call import Work
-from minidl.backend.core.compute import describe, identity
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer, View
-from minidl.compiler.rewriting import rebuilt
+from minidl.compiler.rewriting import copy_of, rebuilt
 from minidl.compiler.trace import Trace, Uses
 
 _UNIT = 8  # Elements.
@@ -63,5 +62,5 @@ def _padded(view: View) -> View | None:
 
 
 def _copy(source: View, target: View) -> Launch:
-    work = describe(identity, (source,), out=[target])[1]
+    work = copy_of(source, target)
     return rebuilt(work, work.kernel.stores, names=["pad"])

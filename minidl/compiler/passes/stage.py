@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from minidl.backend.core.call import Call, Work
-from minidl.backend.core.compute import describe, identity
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer, View
-from minidl.compiler.rewriting import specialised
+from minidl.compiler.rewriting import copy_of
 from minidl.compiler.trace import Trace, writes
 
 
@@ -22,7 +21,7 @@ def stage_indirect_operands(trace: Trace) -> None:
         if (low, high) not in known:
             known[low, high] = Buffer(view.buffer.device, high - low)
             if read:
-                items.append(_copy(view, known[low, high], inwards=True))
+                items.append(_copy_in(view, known[low, high]))
         return view.moved(known[low, high], view.offset - low // view.dtype.itemsize)
 
     for item in trace.items:
@@ -30,8 +29,8 @@ def stage_indirect_operands(trace: Trace) -> None:
             inputs = tuple(stand_in(view, read=True) for view in item.inputs)
             outputs = tuple(stand_in(view, read=False) for view in item.outputs)
             items.append(replace(item, inputs=inputs, outputs=outputs))
-            moved = [(view, new) for view, new in zip(item.outputs, outputs, strict=True) if view is not new]
-            items += [_copy(view, new.buffer, inwards=False) for view, new in moved]
+            # Element by element, since the gaps in one output may hold another.
+            items += [copy_of(new, view) for view, new in zip(item.outputs, outputs, strict=True) if view is not new]
         else:
             items.append(item)
         for buffer in writes(item):
@@ -39,10 +38,8 @@ def stage_indirect_operands(trace: Trace) -> None:
     trace.items = items
 
 
-def _copy(view: View, temporary: Buffer, inwards: bool) -> Launch:
-    """A copy between the bytes that `view` spans and `temporary`."""
+def _copy_in(view: View, temporary: Buffer) -> Launch:
+    """A copy of the bytes that `view` spans."""
     size = view.dtype.itemsize
     own = View(temporary, view.dtype, (temporary.nbytes // size,), (1,))
-    spanned = own.moved(view.buffer, view.span()[0] // size)
-    source, target = (spanned, own) if inwards else (own, spanned)
-    return specialised(describe(identity, (source,), out=[target])[1])
+    return copy_of(own.moved(view.buffer, view.span()[0] // size), own)
