@@ -233,10 +233,10 @@ def test_the_gradient_of_the_scores_takes_their_memory(device):
     layer, labels = nn.Linear(8, 4001, bias=False), md.randint(0, 4001, (256,))
 
     def function(x):
-        with md.autocast("bfloat16"):
-            loss = costs.CrossEntropy()(layer(x), labels)
+        loss = costs.CrossEntropy()(layer(x), labels)
         return loss, md.grad(loss, layer.weight)
 
-    kernels(function, x := md.randn((256, 8)), dtype="bfloat16")
+    kernels(function, x := md.randn((256, 8)))
     (compiled := md.compile(function))(x)
-    assert float(re.search(r"([\d.]+) MiB planned", compiled.explain())[1]) * 2**20 < 1.5 * 256 * 4001 * 2
+    planned, unshared = map(float, re.findall(r"([\d.]+) MiB", compiled.explain()))
+    assert (unshared - planned) * 2**20 > 0.99 * 256 * 4001 * 4

@@ -1,14 +1,9 @@
 """A `Recurrence` as one kernel that keeps the weights in its registers: the tiling, and recurrence.cuh's source."""
 
-import ctypes
-import functools
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
-from importlib import resources
 from string import Template
-from typing import Any, NamedTuple
-
+from typing import NamedTuple
 
 from minidl.backend.calls import Recurrence
 from minidl.backend.codegen import cuda
@@ -107,5 +102,3 @@ def _step(call: Recurrence) -> tuple[str, str]:
     writer.body = []
     writer.store(point, kernel.stores, variable("inside", dtypes.bool_))
     return "\n".join(lines), cuda.render(writer.body, schedule)
-
-

@@ -46,7 +46,7 @@ class Selector:
             )
             if indirect is None or len(list(offer())) == 1 or any(moves):
                 return first()
-            return self.tuner.choose(Problem(key, operands), [offer], True, first)  # type: ignore[arg-type]
+            return self.tuner.choose(Problem(key, operands, name=works[0].name), [offer], True, first)  # type: ignore[arg-type]
 
         return self.known.get(key) or self._once(key, choose)
 
@@ -65,7 +65,7 @@ class Selector:
         if tune and isinstance(call, Matmul) and call.awkward_axis is not None:
             offers.insert(0, lambda: iter([Candidate("peeled", partial(self._lowering, call, tune, "peel"))]))
         operands = [(view, place >= len(call.inputs)) for place, view in enumerate(call.operands)]
-        problem = Problem(operations.signature(call), operands, getattr(call, "tf32", False))
+        problem = Problem(operations.signature(call), operands, getattr(call, "tf32", False), call.name)
         if operation := self.tuner.choose(problem, offers, tune, partial(self._lowering, call, False)):
             return operation
         if isinstance(call, Convolution):

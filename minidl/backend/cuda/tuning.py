@@ -1,5 +1,6 @@
 """Choosing among candidates by timing and checking them on random operands, once for each card and problem."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -17,6 +18,7 @@ from minidl.backend.cuda.graphs import time_jobs
 from minidl.backend.cuda.memory import Pool
 from minidl.backend.cuda.operations import VECTOR_BYTES, Candidate, Offer, Operation
 
+_log = logging.getLogger("minidl.tuning")
 CANDIDATES = 8  # Of each provider.
 _ROUNDS, _REPEATS = 2, 3
 _NEAR = 1.03  # Within this factor of the fastest, the smaller workspace wins, and then the providers' own order.
@@ -30,6 +32,7 @@ class Problem(NamedTuple):
     key: Any
     operands: Sequence[tuple[View, bool]]
     tf32: bool = False
+    name: str = ""
 
 
 def usable(offer: Offer) -> Iterator[tuple[Candidate, Operation]]:
@@ -65,6 +68,7 @@ class Tuner:
                     if candidate.trusted or bench.is_right(operation):
                         cache.write(name, candidate.name.encode())
                         return operation
+                    _log.info("%s is not used for %s, since its result is wrong.", candidate.name, problem.name)
         except MemoryError:
             return min((one for one in built if one[0].trusted), key=lambda one: one[1].scratch, default=built[0])[1]
         return None
@@ -111,6 +115,9 @@ class _Bench:
                     raise
         times = time_jobs(self._context, [partial(repeat, operation) for _, operation in working] * _ROUNDS)
         seconds = {one: min(times[place :: len(working)]) for place, one in enumerate(working)}
+        listed = ", ".join(f"{one[0].name}: {time / _REPEATS * 1e6:.1f} us" for one, time in seconds.items())
+        shapes = [view.shape for view, _ in self._problem.operands]
+        _log.debug("%s of %s. %s", self._problem.name, shapes, listed)
         near = _NEAR * min(seconds.values())
         return sorted(working, key=lambda one: (max(seconds[one], near), one[1].scratch))
 

@@ -20,7 +20,7 @@ from minidl.compiler.ordering import Order
 from minidl.compiler.rewriting import copy_of, rebuilt, specialised
 from minidl.compiler.trace import Trace, Uses, reads, sole_store
 
-_FEWEST_TERMS = 3  # With fewer, the copies take as many launches as they spare.
+_FEWEST = 3  # With fewer, the copies take as many launches as they spare.
 _SMALL = 2**20  # Elements that are copied in less time than a product takes to start.
 
 
@@ -38,8 +38,8 @@ def stack_sorts(trace: Trace) -> None:
     items: list[Work] = []
     for place in order:
         calls = joined.get(place, [])
-        if len(calls) < 2:
-            items.append(trace.items[place])
+        if len(calls) < _FEWEST:
+            items += calls or [trace.items[place]]
             continue
         inputs = tuple(_stacked(views, items, trace.new_batch()) for views in zip(*(call.inputs for call in calls)))
         results = [call.outputs[0] for call in calls]
@@ -51,7 +51,7 @@ def stack_sorts(trace: Trace) -> None:
 def stack_terms(trace: Trace) -> None:
     """A sum of products is one longer product: the gradient of a weight that a loop shares. So is that of its bias."""
     uses = Uses(trace.items)
-    last_terms = {places[-1]: places for places in _sums_of_terms(trace, uses) if len(places) >= _FEWEST_TERMS}
+    last_terms = {places[-1]: places for places in _sums_of_terms(trace, uses) if len(places) >= _FEWEST}
     absorbed = {place for places in last_terms.values() for place in places[:-1]}
     changed: dict[Buffer | None, View | None] = {}  # The whole sum that takes a term's place, or None for zero.
     stacks: dict[Any, View] = {}

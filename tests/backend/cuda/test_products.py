@@ -63,28 +63,35 @@ def step_of(epilogue, m, k, n, dtype, transposed, biased):
     w = w if transposed else md.tensor(np.ascontiguousarray(w.numpy().T), dtype).T
     bias, other, scale = md.randn((n,), dtype) if biased else None, md.randn((m, n), dtype), md.randn((n,))
 
+    def results():
+        return epilogue(F.linear(x, w, bias), other, scale)
+
+    # An epilogue needs fixed addresses, which the results of a compiled function do not have.
+    targets = [md.zeros_like(one) for one in results()]
+
     def step():
-        # Results leave through a kernel of their own, since those that a caller gets move between calls.
-        return [
-            md.cumsum(one.astype("float32").unsqueeze(0), 0) for one in epilogue(F.linear(x, w, bias), other, scale)
-        ]
+        for target, result in zip(targets, results()):
+            target.copy_(result)
 
-    return step
+    return step, targets
 
 
-def seeded(step):
+def seeded(step, targets):
     md.seed(1)
-    return step()
+    for target in targets:
+        target.data.fill(np.nan)
+    step()
+    return [target.numpy() for target in targets]
 
 
 @cases
 def test_every_tiling_agrees_with_separate_kernels(gpu, case, monkeypatch):
     if gpu.context.arch != "sm_90":
-        assert not re.search(r"matmul \+ (?!bias:)", explained(step_of(*case)))
+        assert not re.search(r"matmul \+ (?!bias:)", explained(step_of(*case)[0]))
         return
     from minidl.backend.cuda import products
 
-    step, choose, offered = step_of(*case), gpu.selector._choose, []
+    (step, targets), choose, offered = step_of(*case), gpu.selector._choose, []
 
     def forced(call, tune):
         if not isinstance(call, Fused):
@@ -93,13 +100,13 @@ def test_every_tiling_agrees_with_separate_kernels(gpu, case, monkeypatch):
         return offered[rank].build()
 
     monkeypatch.setattr(gpu.selector, "_choose", forced)
-    expected, rank = seeded(step), 0
+    expected, rank = seeded(step, targets), 0
     while rank < max(len(offered), 1):
         monkeypatch.setattr(gpu.selector, "known", {})
         compiled = md.compile(step)
-        for first, second, wanted in zip(seeded(compiled), seeded(compiled), expected, strict=True):
+        for first, second, wanted in zip(seeded(compiled, targets), seeded(compiled, targets), expected, strict=True):
             assert_close(first, wanted, case[4])
-            np.testing.assert_array_equal(first.numpy(), second.numpy())
+            np.testing.assert_array_equal(first, second)
         rank += 1
     assert offered
 
@@ -112,9 +119,9 @@ def explained(step):
 @cases
 def test_the_source_compiles_and_the_lowering_agrees(case, monkeypatch):
     pytest.importorskip("cuda.bindings.nvrtc")
-    step, fused = step_of(case[0], min(case[1], 1000), *case[2:]), []
+    (step, targets), fused = step_of(case[0], min(case[1], 1000), *case[2:]), []
     monkeypatch.setattr(devices.cpu, "fuses", lambda call: product.applies(call) and not fused.append(call))
-    for found, wanted in zip(seeded(md.compile(step)), seeded(step), strict=True):
+    for found, wanted in zip(seeded(md.compile(step), targets), seeded(step, targets), strict=True):
         assert_close(found, wanted, case[4])
     source = product.Product(fused[0], next(product.tilings(fused[0], 132)), 132).source
     assert compile_source(source, "sm_90a").startswith(b"\x7fELF")
