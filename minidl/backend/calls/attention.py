@@ -44,7 +44,7 @@ class Attention(Call):
             scores = blocks.product("scores", blocks.take("queries", q), keys.swapaxes(1, 2))
             weights = blocks.spare("weights", scores.shape, q.dtype)
             targets = [blocks.grouped(weights), blocks.part(logsumexp)]
-            compute(_weights, blocks.grouped(scores), *operands, axis=(4,), out=targets)
+            compute(softmax_weights, blocks.grouped(scores), *operands, axis=(4,), out=targets)
             compute(identity, blocks.grouped(blocks.product("out", weights, values)), out=[blocks.part(out)])
 
 
@@ -67,7 +67,7 @@ class AttentionGradient(Attention):
             pulls = blocks.product("pulls", grads, values.swapaxes(1, 2))
             weights, slopes = (blocks.spare(name, scores.shape, q.dtype) for name in ("weights", "slopes"))
             sources, targets = map(blocks.grouped, (pulls, scores)), [blocks.grouped(weights), blocks.grouped(slopes)]
-            compute(_weights_and_slopes, *sources, *operands, axis=(4,), out=targets)
+            compute(weights_and_slopes, *sources, *operands, axis=(4,), out=targets)
             compute(multiply, blocks.grouped(blocks.product("dq", slopes, keys)), self.scale, out=[blocks.part(dq)])
             for total, left, right in ((for_keys, slopes, queries), (for_values, weights, grads)):
                 term = blocks.product("term", left.swapaxes(1, 2), right)
@@ -145,12 +145,13 @@ def _softmax(
     return fast_exp(score - top) * (1 / total), kept, top + log(total)
 
 
-def _weights(*operands: Any) -> tuple[Scalar, Scalar]:
+def softmax_weights(*operands: Any) -> tuple[Scalar, Scalar]:
+    """The weight of a key's value, and the row's logsumexp."""
     probability, kept, logsumexp = _softmax(*operands)
     return probability * kept, logsumexp
 
 
-def _weights_and_slopes(pull: Scalar, *operands: Any) -> tuple[Scalar, Scalar]:
+def weights_and_slopes(pull: Scalar, *operands: Any) -> tuple[Scalar, Scalar]:
     """`pull` is the gradient of a weight, and the slope is that of its biased score."""
     probability, kept, _ = _softmax(*operands)
     return probability * kept, probability * (pull * kept - sum_of(probability * (pull * kept)))

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from minidl.backend.calls import Argsort, Attention, Collective, Convolution, Fused, Matmul, RawKernel, Recurrence, Scan
+from minidl.backend.calls import Attention, Collective, Convolution, Fused, Matmul, RawKernel, Recurrence
 from minidl.backend.core.call import Work
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.primitives import cost_of
@@ -29,9 +29,7 @@ def native_code() -> Any:
 
 def has_native_code(work: Work) -> bool:
     """Whether work may be part of a native program."""
-    return not isinstance(work, Collective | RawKernel | Argsort | Scan) and not (
-        mode == "blas" and isinstance(work, Matmul)
-    )
+    return not isinstance(work, Collective | RawKernel) and not (mode == "blas" and isinstance(work, Matmul))
 
 
 def for_work(work: Work) -> Any:

@@ -65,7 +65,11 @@ class NativeReplay(Replay):
             return lambda _: interpret(plan.steps[steps[0]])
         links: list[Any] = []
         ends: dict[int, int] = {}
+        # A job waits for a whole prefix of the list, so steps that could run side by side must be neighbours in it.
+        levels: dict[int, int] = {}
         for step in steps:
+            levels[step] = max((levels.get(earlier, 0) for earlier in plan.after[step]), default=0) + 1
+        for step in sorted(steps, key=levels.__getitem__):
             needs = max((ends.get(earlier, 0) for earlier in plan.after[step]), default=0)
             scratch = address_of(plan.scratch[step].memory)
             for work, own in zip(plan.steps[step], self._programs[step], strict=True):

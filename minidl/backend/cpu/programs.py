@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import math
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -17,11 +16,14 @@ from minidl.backend.core.view import Buffer, View
 from minidl.backend.cpu import threads
 from minidl.backend.cpu.compiler import load
 from minidl.backend.cpu.memory import LINE_BYTES, Host, address_of
-from minidl.backend.llvm.jobs import Job, Machine, pieces
+from minidl.backend.llvm.jobs import Job, Machine, Nested, pieces
 from minidl.backend.llvm.lowering import jobs_for
 from minidl.backend.llvm.runtime import JobField
 
 _MOST_PROGRAMS = 4096
+_WORTH_MOVING = (
+    2**15
+)  # Cycles. Any idle thread may take such a task, while a few small ones stay with the first threads.
 _programs: dict[Any, Program] = {}
 
 
@@ -40,7 +42,7 @@ class Program(NamedTuple):
     def of(cls, jobs: Any, words: Any, scratch: int, room: int, tables: list[Any]) -> Program:
         """From rows of numbers."""
         jobs, words = np.array(jobs, np.int64).reshape(-1, len(JobField)), np.array(words, np.int64)
-        tasks = int(jobs[:, JobField.TASKS].max(initial=1))
+        tasks = int(min(jobs[:, JobField.SHARERS].max(initial=1), jobs[:, JobField.TASKS].sum()))
         return cls(jobs, words, scratch, _lines(room), tasks, (address_of(jobs), address_of(words)), tables)
 
     def run(self, machine: Machine, bases: array.array[int]) -> None:
@@ -100,16 +102,19 @@ def _assemble(jobs: Iterable[Job], operands: Sequence[Buffer], machine: Machine)
                     places[word.buffer], scratch = (1, scratch), scratch + _lines(word.buffer.nbytes)
                 base, start = places[word.buffer]
                 words.append((base, start + word.offset * word.dtype.itemsize))
+            elif isinstance(word, Nested):
+                tables.append(inner := _assemble(word.jobs, word.operands, machine))
+                words += [(0, one) for one in (inner.addresses[0], len(inner.jobs), inner.addresses[1], inner.scratch)]
+                room = max(room, inner.scratch + inner.room)
             elif isinstance(word, np.ndarray):
                 tables.append(word)
                 words.append((0, address_of(word)))
             else:
                 words.append((0, load(word, machine) if isinstance(word, str) else word_of(word)))
         needs, room = rows[-1][JobField.NEEDS] if job.beside else len(rows), max(room, job.room)
-        tasks = math.prod(job.counts)
-        rows.append(
-            (load(job.source, machine), tasks, needs, int(job.cycles), first, len(words) - first, len(job.shape))
-        )
+        sharers = job.tasks if job.cycles < _WORTH_MOVING else max(job.tasks, machine.threads)
+        function, count = load(job.source, machine), len(words) - first
+        rows.append((function, job.tasks, sharers, needs, int(job.cycles), first, count, len(job.shape)))
     return Program.of(rows, words, scratch, room, tables)
 
 

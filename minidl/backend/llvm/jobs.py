@@ -36,8 +36,8 @@ class Job(NamedTuple):
     """A function to call for each `block` of an index space of `shape`. These tasks are independent of each other.
 
     The function is `source`, and is written with a `Task`. Its `words` are numbers, and things that become addresses:
-    views, NumPy's tables of int64, and further sources. A task takes about `cycles`, and may use `room` bytes of its
-    thread's own. A job waits for the one before it, unless it runs `beside` that one.
+    views, NumPy's tables of int64, further sources and `Nested` jobs. A task takes about `cycles`, and may use `room`
+    bytes of its thread's own. A job waits for the one before it, unless it runs `beside` that one.
     """
 
     source: str
@@ -52,6 +52,21 @@ class Job(NamedTuple):
     def counts(self) -> Shape:
         """How many blocks there are along each axis. An empty axis has one."""
         return tuple(max(pieces(size, step), 1) for size, step in zip(self.shape, self.block, strict=True))
+
+    @property
+    def tasks(self) -> int:
+        """How many blocks there are."""
+        return math.prod(self.counts)
+
+
+class Nested(NamedTuple):
+    """Jobs that one task runs by itself, on `operands` of its choice, with their temporaries first in its room.
+
+    As a word it becomes four: the table of jobs, their number, the table of their words, and the temporaries' bytes.
+    """
+
+    jobs: Sequence[Job]
+    operands: Sequence[Buffer]
 
 
 class Range(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from minidl.backend.calls import Convolution, Fused, Matmul
+from minidl.backend.calls import Argsort, Attention, Convolution, Fused, Matmul, Scan
 from minidl.backend.core import dtypes, layout
 from minidl.backend.core.call import Call, Work
 from minidl.backend.core.compute import identity
@@ -12,12 +12,14 @@ from minidl.backend.core.device import lowered
 from minidl.backend.core.kernel import Launch, rewritten
 from minidl.backend.core.nodes import cast, load
 from minidl.backend.core.view import View
+from minidl.backend.llvm.attention import attention_jobs
 from minidl.backend.llvm.convolution import convolution_jobs
 from minidl.backend.llvm.depthwise import depthwise_jobs, is_depthwise
 from minidl.backend.llvm.epilogues import as_matrix
 from minidl.backend.llvm.jobs import Job, Machine, temporary
 from minidl.backend.llvm.kernels import kernel_jobs
 from minidl.backend.llvm.products import formula_jobs, matmul_jobs
+from minidl.backend.llvm.sorting import argsort_jobs, scan_jobs
 
 
 def jobs_for(work: Work, machine: Machine) -> Iterator[Job]:
@@ -33,6 +35,14 @@ def jobs_for(work: Work, machine: Machine) -> Iterator[Job]:
         yield from matmul_jobs(call, machine, fused)
     elif isinstance(call, Convolution):
         yield from (depthwise_jobs if is_depthwise(call) else convolution_jobs)(call, machine, fused)
+    elif isinstance(call, Attention):
+        yield from attention_jobs(
+            call, lambda one, alone: jobs_for(one, machine._replace(threads=1) if alone else machine)
+        )
+    elif isinstance(call, Argsort):
+        yield from argsort_jobs(call)
+    elif isinstance(call, Scan):
+        yield from scan_jobs(call)
     else:
         for simpler in lowered(call)[0]:
             yield from jobs_for(simpler, machine)
@@ -54,8 +64,9 @@ def _in_float32(call: Call, machine: Machine, fused: Fused | None) -> Iterator[J
     """The call on wide copies. An epilogue reads the wide result, and rounds it itself."""
 
     def wide(view: View) -> View:
-        low, high = layout.extent(view.shape, view.element_strides)
-        return temporary(view, (high - low,), dtypes.float32).restride(view.shape, view.element_strides, -low)
+        strides = view.element_strides  # An epilogue's kernel relies on those of the result.
+        strides = strides if fused and view is call.outputs[0] else layout.dense_strides(view.shape, strides)
+        return temporary(view, (layout.extent(view.shape, strides)[1],), dtypes.float32).restride(view.shape, strides)
 
     inputs, outputs = tuple(map(wide, call.inputs)), tuple(map(wide, call.outputs))
     for view, copy in zip(call.inputs, inputs):

@@ -19,7 +19,7 @@ _SPINS_PER_YIELD, _IDLE_SPINS = 2**9, 2**14  # A spin is some tens of nanosecond
 
 # The fields of three records of 64-bit words. A job's word is a pair: the number of a base, and what to add to that.
 # Its first words are the size and the block of each axis.
-JobField = IntEnum("JobField", "FUNCTION TASKS NEEDS CYCLES FIRST_WORD WORDS AXES", start=0)
+JobField = IntEnum("JobField", "FUNCTION TASKS SHARERS NEEDS CYCLES FIRST_WORD WORDS AXES", start=0)
 RunField = IntEnum("RunField", "JOBS COUNT WORDS PERFORM BASES COUNTERS THREADS ROOMS ROOM STOP", start=0)
 # After these, each thread has a line: the pool's address, its number, its lock, and whether it sleeps.
 PoolField = IntEnum("PoolField", {"TICKET": 0, "RUN": 1, "SHARE": 2, "VISITORS": LINE, "WORKERS": 2 * LINE})
@@ -97,12 +97,12 @@ def share(machine: Machine) -> str:
     with function.loop(0, count) as number:
         job = jobs + number * len(JobField)
         tasks = job[JobField.TASKS]
-        sharers, own = least(tasks, threads), Variable(function.constant(0))
+        sharers, own = least(job[JobField.SHARERS], threads), Variable(function.constant(0))
         with function.when(thread < sharers):
             await_jobs(job[JobField.NEEDS])
             with function.loop(thread, thread + sharers) as turn:
                 owner = turn % sharers
-                first, end = owner * tasks // sharers, (owner + 1) * tasks // sharers
+                first, end = pieces(owner * tasks, sharers), pieces((owner + 1) * tasks, sharers)
                 claimed = counters + (owner * (count + LINE) + number)
                 with function.repeat() as until:
                     until((budget.get() < 0) | stopped())

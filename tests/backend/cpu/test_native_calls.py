@@ -8,12 +8,13 @@ import torch
 
 import minidl as md
 from minidl import functional as F, modules as nn
-from minidl.backend.calls import Matmul
+from minidl.backend.calls import Attention, Matmul
 from minidl.backend.core.array import from_host
 from minidl.backend.cpu import choice, compiler, programs
 from minidl.backend.devices import cpu
 from minidl.backend.llvm import runtime
 from minidl.backend.llvm.jobs import Machine
+from minidl.tensors.selection import running_sums, stable_order
 
 
 def whole(*shape):
@@ -65,7 +66,7 @@ def convolutions():
         yield (2, groups * inputs, *sizes.tolist()), (groups * outputs, inputs, *taps.tolist()), settings
 
 
-@pytest.mark.parametrize(("image", "weight", "settings"), convolutions(), ids=str)
+@pytest.mark.parametrize(("image", "weight", "settings"), list(convolutions()), ids=str)
 def test_a_convolution_and_its_gradients_equal_pytorchs_on_integers(image, weight, settings, each_processor):
     results = []
     for top, functions in ((md, F), (torch, torch.nn.functional)):
@@ -75,6 +76,53 @@ def test_a_convolution_and_its_gradients_equal_pytorchs_on_integers(image, weigh
         results.append([one.detach().numpy() for one in (y, x.grad, w.grad)])
     for found, exact in zip(*results):
         np.testing.assert_array_equal(found, exact)
+
+
+@pytest.mark.parametrize("length", [1, 2, 37, 64, 5000])
+def test_a_sort_is_stable(length, natively):
+    keys = np.random.default_rng(0).choice([-(2**63), -5, 0, 3, 4, 2**40, 2**63 - 1], (5, length))
+    np.testing.assert_array_equal(stable_order(from_host(keys, cpu)).get(), np.argsort(keys, kind="stable"))
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 50, 1), "int64"), ((2, 300, 70), "float32"), ((9, 4, 5), "float64")])
+def test_running_sums_start_again_with_each_segment(shape, dtype, natively):
+    values, segments = whole(*shape).astype(dtype), np.arange(shape[1]) // 3
+    np.testing.assert_array_equal(running_sums(from_host(values, cpu), 1).get(), values.cumsum(1))
+    wanted = np.concatenate([values[:, segments == one].cumsum(1) for one in np.unique(segments)], 1)
+    np.testing.assert_array_equal(running_sums(from_host(values, cpu), 1, from_host(segments, cpu)).get(), wanted)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "bias", "settings", "dtype"),
+    [
+        ((2, 3, 3, 150, 150, 24), None, {"is_causal": True}, "float32"),
+        ((2, 4, 2, 140, 33, 8), (1, 4, 1, 33), {"dropout_p": 0.3, "enable_gqa": True}, "float32"),
+        ((1, 2, 2, 131, 200, 16), (131, 200), {"dropout_p": 0.3}, "float32"),
+        ((4, 2, 1, 1, 19, 5), (4, 1, 1, 19), {"enable_gqa": True}, "float64"),
+        ((1, 4, 4, 40, 40, 16), None, {"is_causal": True}, "bfloat16"),
+    ],
+)
+def test_attention_and_its_gradients_agree_with_the_interpreter(sizes, bias, settings, dtype, natively, monkeypatch):
+    def results():
+        md.seed(0)
+        batch, heads, groups, length, keys, width = sizes
+        shapes = [(batch, heads, length, width), *[(batch, groups, keys, width)] * 2, *[bias] * bool(bias)]
+        inputs = [md.tensor(md.rand(shape).numpy() * 4 - 2, dtype, requires_grad=True) for shape in shapes]
+        out = F.scaled_dot_product_attention(*inputs, **settings)
+        return [one.astype("float64").numpy() for one in (out, *md.grad((out * out).sum(), inputs))]
+
+    found = results()
+    monkeypatch.setattr(choice, "mode", "numpy")
+    for one, other in zip(found, results(), strict=True):
+        share = {"float64": 1e-13, "float32": 1e-5, "bfloat16": 2**-6}[dtype]
+        np.testing.assert_allclose(one, other, 0, share * abs(other).max())
+
+
+def test_attention_needs_no_memory_for_its_scores(host):
+    q = cpu.empty((1, 8, 2048, 16), np.dtype("float32"))
+    call = Attention((q, q, q), (q, cpu.empty((1, 8, 2048, 1), q.dtype)), 1.0, False, False, 0.0)
+    program = programs.program_for(call, host)
+    assert program.scratch == 0 and program.room < 2048 * 2048 // 4
 
 
 def network():
@@ -109,7 +157,7 @@ def test_epilogues_run_inside_their_products_and_agree_with_the_interpreter(each
 
 def test_an_epilogue_sees_a_16_bit_product_rounded(natively):
     x, w = whole(37, 600) + 2, whole(600, 24) + 1
-    step = md.compile(lambda x, w: ((x @ w).astype("float32") + 0.25).cumsum(0))
+    step = md.compile(lambda x, w: md.cumsum((x @ w).astype("float32") + 0.25, 0))
     found = step(md.tensor(x, "bfloat16"), md.tensor(w, "bfloat16")).numpy()
     np.testing.assert_array_equal(found, ((x @ w).astype("bfloat16").astype(np.float32) + 0.25).cumsum(0))
     assert "matmul + " in step.explain()

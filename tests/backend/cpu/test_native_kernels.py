@@ -61,20 +61,10 @@ def test_random_programs_compiled_to_machine_code_equal_interpreted_eager_ones(s
 
 @pytest.mark.parametrize(
     ("name", "most_error"),
-    {
-        "exp": 1.5,
-        "expm1": 2,
-        "log": 1.5,
-        "log1p": 2,
-        "sin": 0.6,
-        "cos": 0.6,
-        "acos": 1,
-        "erf": 1.5,
-        "tanh": 3,
-        "sigmoid": 3,
-        "softplus": 3,
-        "rsqrt": 1.5,
-    }.items(),
+    [
+        *(("exp", 1.5), ("expm1", 2), ("log", 1.5), ("log1p", 2), ("sin", 0.6), ("cos", 0.6), ("acos", 1)),
+        *(("erf", 1.5), ("tanh", 3), ("sigmoid", 3), ("softplus", 3), ("rsqrt", 1.5)),
+    ],
 )
 def test_elementary_functions_are_within_a_few_units_of_the_last_place(name, most_error, natively):
     everywhere = np.arange(0, 2**32, 20011, np.int64).astype(np.uint32).view(np.float32)
