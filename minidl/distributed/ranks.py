@@ -6,6 +6,7 @@ import atexit
 import os
 import sys
 import time
+import warnings
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any
@@ -38,6 +39,11 @@ class Ranks:
             raise RuntimeError(
                 f"mpiexec started {started} ranks, but MPI sees only one. The mpiexec belongs to another MPI than the "
                 f"one that mpi4py loaded, {self.mpi.get_vendor()[0]}. Use that one's."
+            )
+        if self.size == 1 < (tasks := _slurm_tasks()):
+            raise RuntimeError(
+                f"srun started {tasks} tasks (SLURM_NTASKS), but MPI sees only one, so each would train alone and all "
+                "would write the same files. Use srun --mpi=pmix or --mpi=pmi2, whichever suits your MPI, or mpiexec."
             )
         machine = self.communicator.Split_type(self.mpi.COMM_TYPE_SHARED)
         self.local_rank: int = machine.Get_rank()
@@ -101,6 +107,21 @@ class Ranks:
                 self._fail(RuntimeError, error.with_traceback(None), None)
 
 
+def _slurm_tasks() -> int:
+    """How many processes srun started, this among them. A batch script has the job's variables but is one process."""
+    variables = os.environ
+    in_script = "SLURM_JOB_ID" in variables and "SLURM_STEP_ID" not in variables
+    if in_script or any(name in variables for name in _LAUNCHERS_SIZE):
+        return 1
+    return int(variables.get("SLURM_STEP_NUM_TASKS") or variables.get("SLURM_NTASKS") or 1)
+
+
 def launched() -> bool:
-    """Whether an MPI launcher started this process."""
-    return any(name in os.environ for name in _LAUNCHERS_RANK)
+    """Whether an MPI launcher or srun started this process. Warns if a Slurm job has tasks but neither did."""
+    if any(name in os.environ for name in _LAUNCHERS_RANK) or _slurm_tasks() > 1:
+        return True
+    if "SLURM_STEP_ID" not in os.environ and (tasks := int(os.environ.get("SLURM_NTASKS") or 1)) > 1:
+        warnings.warn(
+            f"SLURM_NTASKS is {tasks}, but this process runs alone. Start it with srun or mpiexec.", stacklevel=3
+        )
+    return False

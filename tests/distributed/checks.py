@@ -7,6 +7,7 @@ import copy
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -121,6 +122,18 @@ def compiled_steps_keep_every_collective_in_order(group):
     for value in (1.0, 2.0):
         close(md.stack(step(md.full((3,), value))), np.full((2, 3), value * group.size) * [[2], [1]])
     assert step.explain().count("collective sum") == 3 and step.recordings == 1
+
+
+@check
+def collectives_longer_than_a_message_travel_in_pieces(group):
+    values = np.arange(group.size * 14.0).reshape(-1, 2)
+    x, total = md.tensor(values * (group.rank + 1)), values * sum(range(group.size + 1))
+    with mock.patch("minidl.backend.cpu.collectives._MESSAGE_BYTES", 48):  # In place of MPI 3's 2 GiB.
+        close(group.all_reduce(x), total)
+        close(group.all_reduce(x, "max"), values * group.size)
+        close(group.broadcast(x), values)
+        close(group.all_gather(x), np.concatenate([values * (rank + 1) for rank in range(group.size)]))
+        close(group.reduce_scatter(x), total[group.share(len(x))])
 
 
 @check

@@ -78,3 +78,19 @@ def test_the_gpu_follows_the_local_rank_unless_one_was_chosen(monkeypatch, varia
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(md.ones((2,)))
+
+
+@pytest.mark.parametrize(
+    ("variables", "fails", "message"),
+    [
+        ({"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0"}, True, "srun started 4 tasks"),
+        ({"SLURM_JOB_ID": "1"}, False, "SLURM_NTASKS is 4, but this process runs alone"),
+        ({"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "1"}, False, ""),
+    ],
+)
+def test_tasks_of_slurm_that_mpi_does_not_see_are_noticed(variables, fails, message):
+    pytest.importorskip("mpi4py")
+    code = "import minidl as md; md.distributed.init()"
+    variables = {**os.environ, "MINIDL_DEVICE": "cpu", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", **variables}
+    result = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True)
+    assert (bool(result.returncode), bool(result.stderr)) == (fails, bool(message)) and message in result.stderr

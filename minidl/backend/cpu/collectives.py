@@ -18,13 +18,27 @@ def communicate(call: Collective) -> None:
     """Do this rank's part of a collective."""
     sent, received = host(call.inputs[0]), host(call.outputs[0])
     mpi, communicator = call.ranks.mpi, call.ranks.communicator
-    if call.kind == "gather":
-        communicator.Allgather(sent.view("uint8"), received.view("uint8"))
-    elif call.kind == "scatter":
-        communicator.Reduce_scatter_block(sent, received, mpi.SUM)
-    elif call.kind == "broadcast":
-        received[...] = sent
-        for piece in messages(received):
+    own, result, size = sent.reshape(-1), received.reshape(-1), communicator.Get_size()
+    if call.kind == "broadcast":
+        result[...] = own
+        for piece in messages(result):
             communicator.Bcast(piece, call.root)
+    elif call.kind == "gather":
+        rows = result.reshape(size, len(own))
+        for part in _parts(len(own), size * own.itemsize):
+            whole = rows[:, part] if rows[:, part].flags.c_contiguous else np.empty_like(rows[:, part], order="C")
+            communicator.Allgather(own[part].view(np.uint8), whole.view(np.uint8))
+            rows[:, part] = whole
+    elif call.kind == "scatter":
+        rows = own.reshape(size, len(result))
+        for part in _parts(len(result), size * own.itemsize):
+            communicator.Reduce_scatter_block(np.ascontiguousarray(rows[:, part]), result[part], mpi.SUM)
     else:
-        communicator.Allreduce(sent, received, mpi.SUM if call.kind == "sum" else mpi.MAX)
+        for part in _parts(len(own), own.itemsize):
+            communicator.Allreduce(own[part], result[part], mpi.SUM if call.kind == "sum" else mpi.MAX)
+
+
+def _parts(count: int, bytes_each: int) -> list[slice]:
+    """Stretches of `count` items, each short enough for one message."""
+    step = max(_MESSAGE_BYTES // bytes_each, 1)
+    return [slice(start, start + step) for start in range(0, count, step)]
