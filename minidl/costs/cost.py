@@ -119,7 +119,7 @@ class Cost(Module):
         name = type(self).__name__
         if not isinstance(prediction, Tensor):
             raise TypeError(
-                f"{name} needs a tensor as the prediction but got {type(prediction).__name__}. Use md.tensor."
+                f"{name} needs a tensor as the prediction but got {dtypes.kind_of(prediction)}. Use md.tensor."
             )
         if not dtypes.is_float(prediction.dtype):
             raise TypeError(

@@ -14,6 +14,7 @@ import numpy as np
 from minidl.backend.core import dtypes
 from minidl.backend.core.array import Array
 from minidl.backend.core.dtypes import DType
+from minidl.data.arrays import naming_plug_ins
 from minidl.tensors import Tensor
 
 _ENCODE_TEXT = (
@@ -54,18 +55,21 @@ class Column:
 
     def read(self, rows: range | np.ndarray) -> np.ndarray:
         """The samples with these ascending numbers."""
-        if isinstance(rows, range):
-            found = self.values[rows.start : rows.stop]
-        elif isinstance(self.values, np.ndarray):
-            found = self.values[rows]
-        else:  # h5py reads slices far faster than lists of rows.
-            runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
-            found = np.concatenate([self.values[int(run[0]) : int(run[-1]) + 1] for run in runs])
+        with naming_plug_ins(self.values):
+            found = self._stored(rows)
         if not self.on_disk:
             return found
         found = self._checked(found if found.flags.owndata else np.array(found), rows)
         _release_pages(self.values)
         return found
+
+    def _stored(self, rows: range | np.ndarray) -> np.ndarray:
+        if isinstance(rows, range):
+            return self.values[rows.start : rows.stop]
+        if isinstance(self.values, np.ndarray):
+            return self.values[rows]
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)  # h5py reads slices far faster than lists.
+        return np.concatenate([self.values[int(run[0]) : int(run[-1]) + 1] for run in runs])
 
     def _checked(self, values: np.ndarray, rows: range | np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):

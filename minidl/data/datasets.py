@@ -2,19 +2,19 @@
 
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from minidl.data.arrays import read_arrays
+from minidl.data.folders import HELD_OUT, TRAINING, all_classes, find_parts, is_stray, subfolders_of, words_of
 from minidl.data.idx import read_idx
-from minidl.data.images import class_folders, is_stray, read_images, subfolders_of
+from minidl.data.images import read_images
 
 # MNIST's names, also with EMNIST's prefixes and with the dot that some archivers put before "idx".
 _IDX_NAME = re.compile(r"(?:.*[-_])?(train|t10k|test)[-_](images|labels)(?:[-_.]idx\d?)?(?:[-_.]\w*byte)?(?:\.gz)?")
-_TRAIN_FOLDERS = ("train", "training")
-_TEST_FOLDERS = ("val", "valid", "validation", "test", "testing")
 
 
 class Splits(NamedTuple):
@@ -44,7 +44,7 @@ def load(
         path: None for `digits()`, or one of
             a folder of MNIST-style IDX files, plain or gzip;
             an `.npz` or HDF5 file, or a folder of `.npy` files, with arrays named `x_train`, `y_train`, `x_test` and
-            `y_test`, or just `x` and `y`;
+            `y_test` (or the like, such as `x`, `y`, `val_x` and `val_y`), or just `x` and `y`;
             a folder of images for `read_images`, or one with two of those named `train` and `val` (or `test`).
         seed: Shuffles a data set that has no test part, before it is split 80/20.
         size: The size of images from an image folder, as in `read_images`.
@@ -53,11 +53,13 @@ def load(
         return digits(seed)
     path = Path(path).expanduser()
     arrays = _read_folder(path, size) if path.is_dir() else read_arrays(path)
-    named = {name.lower(): array for name, array in arrays.items()}
-    if all(name in named for name in Splits._fields):
-        splits = Splits(*_pair(path, named, "x_train", "y_train"), *_pair(path, named, "x_test", "y_test"))
-    elif "x" in named and "y" in named:
-        splits = _split(path, *_pair(path, named, "x", "y"), seed)
+    train, test = _find_pair(arrays, (*TRAINING, "")), _find_pair(arrays, ("test", *HELD_OUT))
+    if train and test:
+        splits = Splits(*_pair(path, arrays, *train), *_pair(path, arrays, *test))
+    elif whole := _find_pair(arrays, ("",)):
+        splits = _split(path, *_pair(path, arrays, *whole), seed)
+        if unused := [name for name in arrays if {*words_of(name)} & {*HELD_OUT}]:
+            warnings.warn(f"{path} has {unused} but no test pair, so a fifth of x is the test set.", stacklevel=2)
     else:
         raise ValueError(
             f"{path} should hold arrays named x_train, y_train, x_test and y_test, or x and y, but has {list(arrays)}. "
@@ -73,8 +75,7 @@ def load(
 
 def class_names(path: str | os.PathLike[str]) -> list[str]:
     """The names for which the labels of `load(path)` stand, if `path` is a folder of images. No image is read."""
-    folder = Path(path).expanduser()
-    return list(dict.fromkeys(name for name, _ in class_folders(_part(folder, _TRAIN_FOLDERS) or folder)))
+    return all_classes(*find_parts(Path(path).expanduser()))
 
 
 def _read_folder(folder: Path, size: int | tuple[int, int] | None) -> dict[str, np.ndarray]:
@@ -89,19 +90,23 @@ def _read_folder(folder: Path, size: int | tuple[int, int] | None) -> dict[str, 
             f"{folder} holds no data set: it should have MNIST-style IDX files, .npy files, or a subfolder of images "
             f"for each class, but has {[path.name for path in files[:10]]}. For an .npz or HDF5 file, name the file."
         )
-    train = _part(folder, _TRAIN_FOLDERS)
-    test = _part(folder, _TEST_FOLDERS) if train else None
-    x, y, classes = read_images(train or folder, size)
+    train, test = find_parts(folder)
+    classes = all_classes(train, test)
+    x, y, _ = read_images(train, size)
     if test is None:
         return {"x": x, "y": y}
     x_test, y_test, _ = read_images(test, (x.shape[2], x.shape[3]), x.shape[1], classes)
     return {"x_train": x, "y_train": y, "x_test": x_test, "y_test": y_test}
 
 
-def _part(folder: Path, names: tuple[str, ...]) -> Path | None:
-    """The first subfolder with one of these names. A class may be called "train" too, but it has no subfolders."""
-    found = {path.name.lower(): path for path in subfolders_of(folder)}
-    return next((found[name] for name in names if name in found and subfolders_of(found[name])), None)
+def _find_pair(arrays: dict[str, np.ndarray], parts: tuple[str, ...]) -> tuple[str, str] | None:
+    """The names of the first x and y that have one of these words, such as "test_x" or "X_val"; "" stands for none."""
+    names = {frozenset(words_of(name)): name for name in arrays if not re.search(r"\d", name)}
+    for part in parts:
+        x, y = (names.get(frozenset({role, part} - {""})) for role in "xy")
+        if x and y:
+            return x, y
+    return None
 
 
 def _find_idx_files(files: list[Path]) -> dict[str, Path]:

@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,16 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from minidl._optional import require
+from minidl.data.folders import SUFFIXES, class_folders, composed, is_stray, only_part
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# HEIC needs a Pillow plug-in. It is listed so that such photos raise an error instead of going missing.
-_SUFFIXES = {
-    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"),
-    *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
-}
-_SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
 _ORIENTATION_TAG = 0x0112
 _QUARTER_TURNS = (5, 6, 7, 8)
 
@@ -41,11 +35,11 @@ def read_images(
 ) -> Images:
     """Read `folder/<class>/<image>`, in order of class and file name.
 
-    Images are turned upright by their EXIF tag, transparent parts become white, and 16-bit values are scaled to 8 bits.
-    Hidden files and files that are not images are passed over.
+    Images are turned upright by their EXIF tag, transparent parts become white, and 16-bit values are scaled to 8 bits
+    unless none in the folder is over 255. Hidden files and files that are not images are passed over.
 
     Args:
-        folder: Holds one subfolder for each class, with its images at any depth.
+        folder: Holds one subfolder for each class, with its images at any depth. It may be inside a wrapper.
         size: A side, or (height, width). Each image is scaled to cover it, then cropped about its centre. The default
             is the images' median height and width.
         channels: 1 for grey or 3 for RGB. The default is 1 if every file is in a grey format.
@@ -60,54 +54,37 @@ def read_images(
     ):
         raise ValueError(f"size must be a positive number of pixels or a pair (height, width), but is {size!r}.")
 
-    paths, labels, classes = _list_images(Path(folder).expanduser(), classes)
+    folder = Path(folder).expanduser()
+    paths, labels, classes = _list_images(only_part(folder) if classes is None else folder, classes)
     if size is None or channels is None:
         heights, widths, depths = zip(*map(_measure, paths))
         size = (statistics.median_low(heights), statistics.median_low(widths)) if size is None else size
         channels = channels or max(depths)
     height, width = np.broadcast_to(size, 2).tolist()
     x = np.empty((len(paths), channels, height, width), np.uint8)
+    deep = {}  # Each image's largest value if it has integers of over 8 bits, or else 0.
     for index, path in enumerate(paths):
-        x[index] = _decode(path, channels, height, width)
+        x[index], deep[index] = _decode(path, channels, height, width, 65535)
+    if max(deep.values()) <= 255:  # Programs often save 8-bit values in a wider type. One dark image proves nothing.
+        for index in filter(deep.get, deep):
+            x[index], _ = _decode(paths[index], channels, height, width, 255)
     return Images(x, np.array(labels, np.int64), classes)
-
-
-def is_stray(name: str) -> bool:
-    """Whether an operating system or a tool, not the user, left this file or folder."""
-    return name.startswith(".") or name in _SYSTEM_FOLDERS
-
-
-def _composed(name: str) -> str:
-    """One spelling of accented names, which macOS decomposes and other systems do not."""
-    return unicodedata.normalize("NFC", name)
-
-
-def class_folders(folder: Path) -> list[tuple[str, Path]]:
-    """Each class's name and subfolder, in the order of the labels."""
-    found = sorted((_composed(path.name), path) for path in subfolders_of(folder))
-    if not found:
-        raise ValueError(f"{folder} has no subfolders. Put each class's images in its own: {folder / 'cat' / '1.jpg'}.")
-    return found
-
-
-def subfolders_of(folder: Path) -> list[Path]:
-    """The user's own folders in `folder`."""
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_stray(path.name))
 
 
 def _list_images(folder: Path, classes: Sequence[str] | None) -> tuple[list[Path], list[int], list[str]]:
     subfolders = class_folders(folder)
-    names = list(dict.fromkeys(name for name, _ in subfolders) if classes is None else map(_composed, classes))
+    names = list(dict.fromkeys(name for name, _ in subfolders) if classes is None else map(composed, classes))
+    numbers = {name: number for number, name in reversed(list(enumerate(names)))}
     paths: list[Path] = []
     labels: list[int] = []
     for name, subfolder in subfolders:
-        if name not in names:
+        if name not in numbers:
             raise ValueError(f"{subfolder} is not one of the classes {names}. Rename or remove it.")
-        files = sorted(_image_files(subfolder), key=lambda path: _composed(path.as_posix()))
+        files = sorted(_image_files(subfolder), key=lambda path: composed(path.as_posix()))
         if not files and classes is None:
             raise ValueError(f"{subfolder} holds no images, so it cannot be a class. Add some, or remove it.")
         paths += files
-        labels += [names.index(name)] * len(files)
+        labels += [numbers[name]] * len(files)
     if not paths:
         raise ValueError(f"The subfolders of {folder} hold no images.")
     return paths, labels, names
@@ -119,7 +96,7 @@ def _image_files(folder: Path) -> Iterator[Path]:
             continue
         if path.is_dir():
             yield from _image_files(path)
-        elif path.suffix.lower() in _SUFFIXES:
+        elif path.suffix.lower() in SUFFIXES:
             yield path
 
 
@@ -145,27 +122,27 @@ def _measure(path: Path) -> tuple[int, int, int]:
         return height, width, 1 if image.mode.split(";")[0] in ("1", "L", "LA", "I", "F") else 3
 
 
-def _decode(path: Path, channels: int, height: int, width: int) -> np.ndarray:
+def _decode(path: Path, channels: int, height: int, width: int, white: int) -> tuple[np.ndarray, int]:
     from PIL import Image, ImageOps
 
     with _open(path) as image:
         ImageOps.exif_transpose(image, in_place=True)
+        largest = int(np.max(image)) if image.mode.startswith("I") else 0
         if image.mode.split(";")[0] in ("I", "F"):
-            image = _to_eight_bits(image)
+            image = _to_eight_bits(image, 1 if image.mode == "F" else white)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("L" if channels == 1 else "RGB")
         if image.size != (width, height):
             image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
-        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1), largest
 
 
-def _to_eight_bits(image: "Image") -> "Image":
+def _to_eight_bits(image: "Image", white: int) -> "Image":
     """Scale deep grey values, which Pillow's own conversion would clip at 255."""
     from PIL import Image
 
     values = np.asarray(image)
-    white = 1 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(f"its values run from {values.min()} to {values.max()}, beyond 0 to {white}")
     scaled = np.rint(values * (255 / white)).astype(np.uint8)

@@ -14,6 +14,7 @@ from minidl.distributed import replicas
 from minidl.io import sharing, trees
 from minidl.io.arrays import Stored
 from minidl.io.atomic import write_atomically
+from minidl.modules.loading import missing_from
 
 _MAX_BYTES = 4 * 2**30
 _MODEL = ("model",)
@@ -38,6 +39,10 @@ def save(path: FilePath, model: Any, optimizer: Any = None, state: Mapping[str, 
             schedule, `md.random_state`. Plain values go in a `types.SimpleNamespace`.
     """
     path = _as_path(path, "save")
+    if path.suffix.lower() == ".onnx":
+        raise ValueError(f"md.save writes weights, so {path} would not be ONNX. Use md.onnx.export(path, model, x).")
+    if _is_index(path):
+        raise ValueError(f"md.save writes one file, and no index of shards such as {path}. End it in .safetensors.")
     weights = model if isinstance(model, Mapping) else _stateful(model, "model").state_dict()
     for name in weights:
         if not isinstance(name, str):
@@ -77,7 +82,7 @@ def load(
     tensor gets this rank's rows, however many ranks saved it.
 
     Args:
-        path: A file that `save` wrote, or any `.safetensors` file.
+        path: A file that `save` wrote, any `.safetensors` file, the `index.json` of such shards, or their folder.
         model: The module that receives the weights, in its own dtypes and on its own device.
         optimizer: The optimizer that receives the saved one's state.
         state: The objects that receive the state saved under their names. Other state in the file is not read.
@@ -87,7 +92,7 @@ def load(
     Raises:
         ValueError: If the file is damaged, foreign or too large, or does not fit what it is loaded into.
     """
-    path = _as_path(path, "load")
+    path = _published(_as_path(path, "load"))
     owners = _owners(optimizer, state)
     expected = None if model is None else _stateful(model, "model").state_dict()
     with _format(path).open_file(path) as file:
@@ -134,9 +139,19 @@ def _as_path(path: Any, function: str) -> Path:
     return Path(path).expanduser()
 
 
+def _is_index(path: Path) -> bool:
+    return path.name.lower().endswith("index.json")
+
+
+def _published(path: Path) -> Path:
+    """The file that stands for a model's folder, or the index of the shards that stand for a missing file."""
+    file = path / "model.safetensors" if path.is_dir() else path
+    return next(filter(Path.is_file, (file, file.with_name(f"{file.name}.index.json"))), path)
+
+
 def _format(path: Path) -> ModuleType:
     """The module for the file's format, imported only now to keep `import minidl` quick."""
-    name = "safetensors_format" if path.suffix.lower() == ".safetensors" else "hdf5_format"
+    name = "safetensors_format" if path.suffix.lower() == ".safetensors" or _is_index(path) else "hdf5_format"
     return importlib.import_module(f"minidl.io.{name}")
 
 
@@ -200,7 +215,7 @@ def _match(path: Path, stored: dict[str, Stored], expected: Mapping[str, Any], s
     }
     # With no name in common even a lenient load is a mistake, such as a prefix on every name.
     if strict or not shared:
-        faults["missing from the file"] = [repr(name) for name in expected if name not in stored]
+        faults["missing from the file"] = [*map(repr, missing_from(stored, expected))]
         faults["extra in the file"] = [repr(name) for name in stored if name not in expected]
     lines = [
         f"  {len(names)} {kind}: {', '.join(names[:_NAMES_LISTED])}{', ...' if len(names) > _NAMES_LISTED else ''}\n"

@@ -1,6 +1,6 @@
 """Copies a state dict into a module's tensors: all of it, or nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from minidl.autograd import undoing
@@ -16,6 +16,17 @@ class Unmatched(NamedTuple):
     unexpected_keys: list[str]
 
 
+def missing_from(given: Container[str], targets: Mapping[str, Any]) -> list[str]:
+    """The keys of `targets` that need a value. Tied weights need only one, and many files have no count of batches."""
+
+    def place(key: str) -> Any:
+        array = getattr(targets[key], "_data", None)
+        return (array.buffer, array.offset, array.shape, array.element_strides) if isinstance(array, Array) else key
+
+    filled = {place(key) for key in targets if key in given}
+    return [key for key in targets if place(key) not in filled and key.rpartition(".")[2] != "num_batches_tracked"]
+
+
 def load_into(owner: str, targets: Mapping[str, Tensor], mapping: Mapping[str, Any], strict: bool) -> Unmatched:
     """Write each value of `mapping` into the detached tensor of its name."""
     if not isinstance(mapping, Mapping):
@@ -23,9 +34,7 @@ def load_into(owner: str, targets: Mapping[str, Tensor], mapping: Mapping[str, A
             f"load_state_dict needs a mapping from names to arrays but got {type(mapping).__name__}. "
             "Pass other.state_dict(), or read a file with md.load(path, model)."
         )
-    unmatched = Unmatched(
-        [key for key in targets if key not in mapping], [key for key in mapping if key not in targets]
-    )
+    unmatched = Unmatched(missing_from(mapping, targets), [key for key in mapping if key not in targets])
     problems = [
         f"{kind}: {', '.join(map(str, keys))}" for kind, keys in zip(("missing", "extra"), unmatched) if keys and strict
     ]

@@ -56,7 +56,7 @@ class Module(recording.Watched):
             self._refuse_hidden(name, value)
         if value is not None:
             if name in self._buffer_names and not isinstance(value, Tensor):
-                raise TypeError(f"{self._path(name)} is a buffer but got {type(value).__name__}. Use md.tensor.")
+                raise TypeError(f"{self._path(name)} is a buffer but got {dtypes.kind_of(value)}. Use md.tensor.")
             if isinstance(self.__dict__.get(name), Parameter) and not isinstance(value, Parameter):
                 raise TypeError(
                     f"{self._path(name)} is a parameter, and a {type(value).__name__} in its place would not train. "

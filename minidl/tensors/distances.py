@@ -9,7 +9,7 @@ from minidl.backend.core.layout import Axes
 from minidl.backend.core.operators import Fixed, clip, where
 from minidl.backend.core.scalar import Scalar
 from minidl.tensors.elementwise import apply
-from minidl.tensors.tensor import Tensor, require_tensor
+from minidl.tensors.tensor import Tensor, require_tensor, with_headroom
 
 
 def _power(a: Scalar, b: Scalar | None, p: float) -> Scalar:
@@ -37,7 +37,7 @@ def _length(name: str, a: Tensor, b: Tensor | None, p: float, axes: layout.Shape
 def norm(x: Tensor, p: float = 2, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """(Σ|x|ᵖ)^(1/p) over `axis`, with the gradient 0 at 0. `p` may be ±inf, or 0 to count what is not zero."""
     require_tensor("norm", x)
-    axes = layout.as_axes(axis, x.ndim)
+    x, axes = with_headroom(x), layout.as_axes(axis, x.ndim)
     result = _length("norm", x, None, p, axes).astype(x.dtype)
     return result if keepdims else result.squeeze(axes)
 
@@ -52,6 +52,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
     require_tensor("cdist", x2)
     if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1]:
         raise ValueError(f"cdist needs shapes (..., P, M) and (..., R, M) but got {x1.shape} and {x2.shape}.")
+    x1 = with_headroom(x1)
     lengths = _length("cdist", x1.unsqueeze(-2), x2.unsqueeze(-3), p, (max(x1.ndim, x2.ndim),))
     return lengths.squeeze(-1).astype(dtypes.promote(x1.dtype, x2.dtype))
 

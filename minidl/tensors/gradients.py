@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from minidl.autograd import scaling, tape, undoing
 from minidl.autograd.modes import no_grad, setting
-from minidl.backend.core import recording, severed
+from minidl.backend.core import dtypes, recording, severed
 from minidl.backend.core.array import filled
 from minidl.backend.core.compute import Table, compute
 from minidl.backend.core.dtypes import DType
@@ -114,7 +114,7 @@ def set_grad(leaf: Tensor, gradient: Tensor | None) -> None:
 def check_gradient(name: str, tensor: Tensor, gradient: Any) -> None:
     """Raise unless a user's `gradient` has the shape and device of `tensor`."""
     if not isinstance(gradient, Tensor):
-        raise TypeError(f"{name} needs a tensor as the gradient but got {type(gradient).__name__}. Use md.tensor.")
+        raise TypeError(f"{name} needs a tensor as the gradient but got {dtypes.kind_of(gradient)}. Use md.tensor.")
     if (gradient.shape, gradient.device) != (tensor.shape, tensor.device):
         raise ValueError(
             f"{name} needs a gradient of shape {tensor.shape} on {tensor.device} "
@@ -192,7 +192,7 @@ def grad(
     `retain_graph`, which defaults to `create_graph`.
     """
     if not isinstance(output, Tensor):
-        raise TypeError(f"md.grad needs one tensor as the output but got {type(output).__name__}. Add several up.")
+        raise TypeError(f"md.grad needs one tensor as the output but got {dtypes.kind_of(output)}. Add several up.")
     if isinstance(create_graph, Tensor | list | tuple):
         raise TypeError("The third argument of md.grad is create_graph. Pass the output's weights as grad_output=.")
     tensors = [inputs] if isinstance(inputs, Tensor) else list(inputs)

@@ -41,7 +41,7 @@ class Tensor(Methods):
 
     def __init__(self, data: Array) -> None:
         if not isinstance(data, Array):
-            raise TypeError(f"Tensor wraps a minidl array but got {type(data).__name__}. Use md.tensor(values).")
+            raise TypeError(f"Tensor wraps a minidl array but got {dtypes.kind_of(data)}. Use md.tensor(values).")
         self._data = data
         self._requires_grad = False
         self._edge: Edge | None = None  # The operation that made it; None for a leaf.
@@ -291,7 +291,7 @@ def _is_basic(index: Any) -> bool:
 def require_tensor(name: str, value: Any) -> None:
     """Raise unless `value`, which the function `name` was given, is a tensor."""
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} needs a tensor but got {type(value).__name__}. Convert it with md.tensor.")
+        raise TypeError(f"{name} needs a tensor but got {dtypes.kind_of(value)}. Convert it with md.tensor.")
 
 
 def edge_of(operand: Any) -> Edge | None:

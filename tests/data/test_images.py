@@ -100,8 +100,8 @@ def test_a_test_folder_takes_the_training_folders_labels_and_shape(tmp_path):
     splits = data.load(tmp_path)
     assert (splits.y_train.tolist(), splits.y_test.tolist(), splits.x_test.shape) == ([0, 1], [1], (1, 3, 2, 3))
     write(tmp_path / "val/fox/1.png", GREY)
-    with pytest.raises(ValueError, match="fox is not one of the classes"):
-        data.load(tmp_path)
+    with pytest.warns(UserWarning, match=r"new labels: \['fox'\]"):
+        assert data.load(tmp_path).y_test.tolist() == [1, 2]
 
 
 def test_a_class_may_be_called_train(tmp_path):

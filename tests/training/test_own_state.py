@@ -127,6 +127,7 @@ def test_running_statistics_stay_in_32_bits(device, dtype, values, converted):
         (300, lambda h: h[0, :2].prod(), 90_000),
         (300, lambda h: md.concatenate([h, -h]).var(), 90_000),
         (12.0, lambda h: md.log(md.exp(h).sum()), 12 + np.log(512)),
+        (4000, lambda h: md.norm(h), 512**0.5 * 4000),
         (300, lambda h: F.normalize(h).sum(), 512**0.5),
     ],
 )

@@ -94,3 +94,11 @@ def check_fits(number: int, dtype: DType) -> None:
 def index_dtype(count: int) -> DType:
     """The narrower of int32 and int64 that can count to `count`."""
     return int32 if count < 2**31 else int64
+
+
+def kind_of(value: object) -> str:
+    """What messages call a value's type. Another library's tensor is told from minidl's."""
+    kind = type(value)
+    package = kind.__module__.partition(".")[0]
+    foreign = package != "minidl" and kind.__name__ in ("Tensor", "Parameter", "Array")
+    return f"a {package}.{kind.__name__}" if foreign else kind.__name__

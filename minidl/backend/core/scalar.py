@@ -111,7 +111,7 @@ def as_scalar(value: Any) -> Scalar:
         raise TypeError("A formula cannot use a tensor from outside it. Give a formula its tensors as arguments.")
     if not isinstance(value, bool | int | float):
         raise TypeError(
-            f"Expected a tensor, a number or a formula's symbol but got {type(value).__name__}. "
+            f"Expected a tensor, a number or a formula's symbol but got {dtypes.kind_of(value)}. "
             "Convert arrays with md.tensor, and give a formula its tensors as arguments."
         )
     dtype = dtypes.of_number(value)
