@@ -79,7 +79,7 @@ def _members(kind: type, bases: list[type]) -> Iterator[Entry]:
         inherited = owner.__name__ in _INTERNAL_BASES or any(issubclass(base, owner) for base in bases)
         if not inherited:
             yield from _attributes(owner)
-        for name, member in vars(owner).items():
+        for name, member in vars(owner).get("_own_members", vars(owner)).items():  # Less what minidl.torch adds.
             private = name.startswith("_") and not name.endswith("__")
             function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
             if not (inherited or private or name in seen) and inspect.isfunction(function) and _is_ours(function):

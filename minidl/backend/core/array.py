@@ -117,6 +117,8 @@ def as_operands(operands: tuple[Any, ...]) -> list[Any]:
             continue
         if isinstance(operand, np.generic):
             operand = converted[place] = operand.item()
+        elif isinstance(operand, int) and type(operand) not in (int, bool):
+            operand = converted[place] = int(operand)
         if type(operand) is int and not -(2**63) <= operand < 2**63:
             raise OverflowError(f"The integer {operand} does not fit in 64 bits. Pass it as a float.")
         if isinstance(operand, (np.ndarray, list)):

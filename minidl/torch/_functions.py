@@ -1,0 +1,356 @@
+"""PyTorch's functions of a tensor, which are its methods too: other names, argument orders and results for minidl's."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import minidl as md
+from minidl import functional
+from minidl.backend.core import dtypes, layout, operators
+from minidl.backend.core.layout import Axes
+from minidl.functional.windows import slides_for, windows
+from minidl.tensors import Tensor, special
+from minidl.tensors.indexing import add_at
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+def _listed(function: Callable[..., Any]) -> Callable[..., Any]:
+    function.__name__ = function.__qualname__ = function.__name__[1:]
+    FUNCTIONS[function.__name__] = function
+    return function
+
+
+def sizes_of(sizes: Sequence[Any]) -> tuple[int, ...]:
+    """Whole numbers that were given one by one, or as one sequence."""
+    return tuple(map(operator.index, sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes))
+
+
+def _at(x: Tensor, axis: int, index: Any) -> tuple[Any, ...]:
+    return (slice(None),) * layout.as_axis(axis, x.ndim) + (index,)
+
+
+class Selected(NamedTuple):
+    """Values, and where along an axis they were found."""
+
+    values: Tensor
+    indices: Tensor
+
+
+def _selected(x: Tensor, indices: Tensor, axis: int, keepdims: bool = True) -> Selected:
+    found = md.take_along_axis(x, indices, axis), indices
+    return Selected(*(one if keepdims else one.squeeze(axis) for one in found))
+
+
+def _extreme(name: str, x: Tensor, axis: Any, keepdims: bool) -> Any:
+    if isinstance(axis, Tensor):
+        return (md.maximum if name == "max" else md.minimum)(x, axis)
+    if axis is None:
+        return getattr(x, name)(axis=None, keepdims=keepdims)
+    return _selected(x, getattr(x, f"arg{name}")(axis, True), axis, keepdims)
+
+
+@_listed
+def _sort(x: Tensor, axis: int = -1, descending: bool = False) -> Selected:
+    if descending:
+        return Selected(*md.topk(x, x.shape[axis], axis))
+    return _selected(x, md.argsort(x, axis), axis)
+
+
+@_listed
+def _kthvalue(x: Tensor, k: int, axis: int = -1, keepdims: bool = False) -> Selected:
+    return _selected(x, md.topk(x, k, axis, largest=False)[1][_at(x, axis, [k - 1])], axis, keepdims)
+
+
+@_listed
+def _median(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Any:
+    if axis is None:
+        return _median(x.flatten(), 0).values
+    middle, nan = _kthvalue(x, (x.shape[axis] + 1) // 2, axis, True).indices, x != x
+    return _selected(x, md.where(nan.any(axis, True), nan.argmax(axis, True), middle), axis, keepdims)
+
+
+@_listed
+def _var(x: Tensor, axis: Any = None, unbiased: bool = True, keepdims: bool = False, correction: Any = None) -> Tensor:
+    return _spread("var", x, axis, unbiased, keepdims, correction)
+
+
+@_listed
+def _std(x: Tensor, axis: Any = None, unbiased: bool = True, keepdims: bool = False, correction: Any = None) -> Tensor:
+    return _spread("std", x, axis, unbiased, keepdims, correction)
+
+
+def _spread(name: str, x: Tensor, axis: Any, unbiased: bool, keepdims: bool, correction: Any) -> Tensor:
+    axis, unbiased = (None, axis) if isinstance(axis, bool) else (axis, unbiased)
+    return getattr(x, name)(axis=axis, keepdims=keepdims, ddof=int(unbiased) if correction is None else correction)
+
+
+@_listed
+def _norm(x: Tensor, p: Any = 2, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    if p == "nuc":
+        raise NotImplementedError('minidl has no nuclear norm. The nearest is p="fro".')
+    return md.norm(x, 2 if p in ("fro", None) else float(p), axis, keepdims)
+
+
+@_listed
+def _nanmean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return FUNCTIONS["nansum"](x, axis, keepdims) / (x == x).sum(axis, keepdims)
+
+
+@_listed
+def _div(x: Any, other: Any, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode not in (None, "floor", "trunc"):
+        raise ValueError(f'div needs the rounding_mode None, "floor" or "trunc" but got {rounding_mode!r}.')
+    if rounding_mode == "trunc":
+        return md.where((x < 0) ^ (other < 0), -(-x // other), x // other)
+    return x // other if rounding_mode else x / other
+
+
+@_listed
+def _squeeze(x: Tensor, axis: Axes = None) -> Tensor:
+    return x.squeeze([one for one in layout.as_axes(axis if x.ndim else None, x.ndim) if x.shape[one] == 1])
+
+
+@_listed
+def _movedim(x: Tensor, source: Any, destination: Any) -> Tensor:
+    stand_in = np.empty([*range(x.ndim)])  # Each axis has its own number as its size.
+    return x.permute(np.moveaxis(stand_in, source, destination).shape)
+
+
+@_listed
+def _unflatten(x: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
+    axis = layout.as_axis(axis, x.ndim)
+    return x.reshape(*x.shape[:axis], *layout.resolve_shape((x.shape[axis],), tuple(sizes)), *x.shape[axis + 1 :])
+
+
+@_listed
+def _expand(x: Tensor, *sizes: Any) -> Tensor:
+    wanted = sizes_of(sizes)
+    shape = tuple(x.shape[axis] if size == -1 else size for axis, size in enumerate(wanted, -len(wanted)))
+    return x if shape == x.shape else md.broadcast_to(x, shape)
+
+
+@_listed
+def _narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
+    first = start + x.shape[axis] if start < 0 else start
+    if not 0 <= first <= first + length <= x.shape[axis]:
+        raise IndexError(f"narrow cannot take {length} from {start} on along axis {axis} of {x.shape}.")
+    return x[_at(x, axis, slice(first, first + length))]
+
+
+@_listed
+def _split(x: Tensor, split_size_or_sections: Any = None, axis: int = 0, split_size: Any = None) -> tuple[Tensor, ...]:
+    sizes, whole = split_size if split_size_or_sections is None else split_size_or_sections, x.shape[axis]
+    if not isinstance(sizes, Sequence):
+        return tuple(md.split(x, range(sizes, whole, sizes), axis))
+    if sum(sizes) != whole:
+        raise ValueError(f"split needs sizes that add up to {whole}, axis {axis} of {x.shape}, but got {sizes}.")
+    return tuple(md.split(x, [*itertools.accumulate(sizes)][:-1], axis))
+
+
+@_listed
+def _tensor_split(x: Tensor, indices_or_sections: Any, axis: int = 0) -> tuple[Tensor, ...]:
+    pieces = np.array_split(np.arange(x.shape[axis]), np.asarray(indices_or_sections))
+    return _split(x, [len(piece) for piece in pieces], axis)
+
+
+@_listed
+def _gather(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    axis = layout.as_axis(axis, x.ndim)
+    part = tuple(slice(None if one == axis else size) for one, size in enumerate(index.shape))
+    return md.take_along_axis(x if x[part].shape == x.shape else x[part], index, axis)
+
+
+@_listed
+def _scatter(x: Tensor, axis: int, index: Tensor, source: Any = None, value: Any = None) -> Tensor:
+    return md.scatter(x, axis, index, value if source is None else source)
+
+
+@_listed
+def _index_put(x: Tensor, indices: Any, values: Any, accumulate: bool = False) -> Tensor:
+    if accumulate:
+        return add_at(x, tuple(indices), values)
+    result = x.clone()
+    result[tuple(indices)] = values
+    return result
+
+
+@_listed
+def _nonzero(x: Tensor, as_tuple: bool = False) -> Any:
+    return md.unbind(md.nonzero(x), 1) if as_tuple else md.nonzero(x)
+
+
+@_listed
+def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    block = _movedim(x, (dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    size = min(block.shape[-2:])
+    return md.einsum("...ii->...i", block[..., :size, :size])
+
+
+@_listed
+def _diag_embed(x: Tensor) -> Tensor:
+    return md.where(md.eye(x.shape[-1], dtype="bool", device=x.device), x.unsqueeze(-1), 0).astype(x.dtype)
+
+
+@_listed
+def _diag(x: Tensor, diagonal: int = 0) -> Tensor:
+    if x.ndim != 1:
+        return _diagonal(x, diagonal).clone()
+    right, down = max(diagonal, 0), max(-diagonal, 0)
+    return functional.pad(_diag_embed(x), (right, down, down, right))
+
+
+@_listed
+def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    axis = layout.as_axis(dimension, x.ndim)
+    slides = slides_for("unfold", (x.shape[axis],), (size,), (step,), (0,), (1,))
+    return _movedim(windows(_movedim(x, axis, -1), slides), -2, axis)
+
+
+@_listed
+def _softmax(x: Tensor, dim: int | None = None, _stacklevel: int = 3) -> Tensor:
+    return functional.softmax(x, implicit_axis(x, dim))
+
+
+@_listed
+def _log_softmax(x: Tensor, dim: int | None = None, _stacklevel: int = 3) -> Tensor:
+    return functional.log_softmax(x, implicit_axis(x, dim))
+
+
+def implicit_axis(x: Tensor, dim: int | None) -> int:
+    """The axis of a softmax, or the one that PyTorch picks if none is given."""
+    return int(x.ndim not in (0, 1, 3)) if dim is None else dim
+
+
+def _product(name: str, *ranks: int) -> Callable[..., Tensor]:
+    def product(x: Tensor, other: Tensor) -> Tensor:
+        if (x.ndim, other.ndim) != ranks:
+            raise ValueError(f"{name} needs {ranks} axes but got the shapes {x.shape} and {other.shape}. Use matmul.")
+        return x @ other
+
+    return product
+
+
+def _add_product(x: Tensor, first: Tensor, second: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    return alpha * (first @ second) + beta * x if beta else alpha * (first @ second)
+
+
+_SAME = """abs acos allclose atan2 bernoulli bincount broadcast_to cdist ceil chunk clip cos cosine_similarity cumsum erf
+exp expm1 flip floor index_add isclose isfinite isinf isnan log log1p masked_fill maximum minimum multinomial nan_to_num
+repeat_interleave roll round rsqrt scatter_add sigmoid sign sin sqrt tanh tril triu unbind"""
+_OPERATORS = "eq ne lt le gt ge mul neg pow matmul"
+_SPELLED: dict[str, Callable[..., Any]] = {
+    "add": lambda x, other, alpha=1: x + (other if type(alpha) is int and alpha == 1 else alpha * other),
+    "sub": lambda x, other, alpha=1: x - (other if type(alpha) is int and alpha == 1 else alpha * other),
+    "clamp_min": lambda x, min: md.clip(x, min),
+    "clamp_max": lambda x, max: md.clip(x, None, max),
+    "max": lambda x, axis=None, keepdims=False: _extreme("max", x, axis, keepdims),
+    "min": lambda x, axis=None, keepdims=False: _extreme("min", x, axis, keepdims),
+    "amax": lambda x, axis=None, keepdims=False: x.max(axis=axis, keepdims=keepdims),
+    "amin": lambda x, axis=None, keepdims=False: x.min(axis=axis, keepdims=keepdims),
+    "nansum": lambda x, axis=None, keepdims=False: md.where(x != x, 0, x).sum(axis, keepdims),
+    "count_nonzero": lambda x, axis=None: (x != 0).sum(axis),
+    "cumprod": md.cumprod,
+    "topk": lambda x, k, axis=-1, largest=True, sorted=True: Selected(*md.topk(x, k, axis, largest)),
+    "argsort": lambda x, axis=-1, descending=False: _sort(x, axis, descending).indices,
+    "unique": lambda x, sorted=True, return_inverse=False, return_counts=False, axis=None: md.unique(
+        x, return_inverse, return_counts, axis
+    ),
+    "dist": lambda x, other, p=2: md.norm(x - other, p),
+    "diff": lambda x, *, axis=-1: x[_at(x, axis, slice(1, None))] - x[_at(x, axis, slice(-1))],
+    "equal": lambda x, other: x.shape == other.shape and bool((x == other).all()),
+    "transpose": lambda x, first, second: x.swapaxes(first, second),
+    "t": lambda x: x.permute(1, 0) if x.ndim > 1 else x,
+    "ravel": lambda x: x.flatten(),
+    "select": lambda x, axis, index: x[_at(x, axis, index)],
+    "index_select": lambda x, axis, index: x[_at(x, axis, index.flatten())],
+    "index_copy": lambda x, axis, index, source: _index_put(x, _at(x, axis, index), source),
+    "index_fill": lambda x, axis, index, value: _index_put(x, _at(x, axis, index), value),
+    "masked_select": lambda x, mask: operator.getitem(*broadcast_tensors(x, mask)),
+    "take": lambda x, index: x.flatten()[index],
+    "take_along_dim": lambda x, indices, axis=None: md.take_along_axis(x, indices, axis),
+    "tile": lambda x, *counts: md.repeat(x, (1,) * (x.ndim - len(sizes_of(counts))) + sizes_of(counts)),
+    "flipud": lambda x: md.flip(x, 0),
+    "fliplr": lambda x: md.flip(x, 1),
+    "trace": lambda x: _diagonal(x).sum(),
+    "outer": lambda x, vec2: md.einsum("i,j->ij", x, vec2),
+    "numel": lambda x: math.prod(x.shape),
+    "is_floating_point": lambda x: dtypes.is_float(x.dtype),
+    "is_complex": lambda x: False,
+}
+_ALIASES = {"clamp": "clip", "absolute": "abs", "negative": "neg", "multiply": "mul", "divide": "div", "ger": "outer"}
+_ALIASES |= {"true_divide": "div", "subtract": "sub", "moveaxis": "movedim", "arccos": "acos", "arcsin": "asin"}
+_ALIASES |= {"arctan": "atan", "arctan2": "atan2", "greater": "gt", "less": "lt", "argwhere": "nonzero"}
+
+for _name, _function in _SPELLED.items():
+    _function.__name__ = _function.__qualname__ = _name
+FUNCTIONS |= _SPELLED | {name: getattr(md, name) for name in _SAME.split()}
+FUNCTIONS |= {name: getattr(operator, name) for name in _OPERATORS.split()}
+FUNCTIONS |= {name: md.elementwise(formula) for name, formula in special.FORMULAS.items()}
+FUNCTIONS |= {name: getattr(operators, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "floor_divide")}
+FUNCTIONS |= {"bitwise_not": operators.invert, "remainder": operators.remainder, "relu": operators.relu}
+FUNCTIONS |= {"mm": _product("mm", 2, 2), "bmm": _product("bmm", 3, 3), "mv": _product("mv", 2, 1)}
+FUNCTIONS |= {"dot": _product("dot", 1, 1), "addmm": _add_product, "baddbmm": _add_product}
+FUNCTIONS |= {alias: FUNCTIONS[name] for alias, name in _ALIASES.items()}
+
+
+def broadcast_tensors(*tensors: Tensor) -> list[Tensor]:
+    """The tensors, each in the shape of all."""
+    shape = layout.broadcast_shapes(*(one.shape for one in tensors))
+    return [_expand(one, shape) for one in tensors]
+
+
+def _cat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """PyTorch lets an empty vector be joined to anything."""
+    return md.concatenate([one for one in tensors if getattr(one, "shape", None) != (0,)] or tensors, axis)
+
+
+def _where(condition: Tensor, *choices: Any) -> Any:
+    return md.where(condition, *choices) if choices else _nonzero(condition, as_tuple=True)
+
+
+def _unpacked(arguments: tuple[Any, ...]) -> Any:
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
+
+
+def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., Any]:
+    @functools.wraps(spread)
+    def both(x: Tensor, axis: Any = None, unbiased: bool = True, keepdims: bool = False, correction: Any = None) -> Any:
+        return spread(x, axis, unbiased, keepdims, correction), x.mean(None if type(axis) is bool else axis, keepdims)
+
+    return both
+
+
+NOT_METHODS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
+    "stack": md.stack,
+    "hstack": lambda tensors: _cat(tensors, int(tensors[0].ndim > 1)),
+    "vstack": lambda tensors: _cat([one if one.ndim > 1 else one.reshape(1, -1) for one in tensors]),
+    "where": _where,
+    "einsum": lambda equation, *operands: md.einsum(equation, *_unpacked(operands)),
+    "meshgrid": lambda *vectors, indexing=None: md.meshgrid(*_unpacked(vectors), indexing=indexing or "ij"),
+    "broadcast_tensors": broadcast_tensors,
+    "searchsorted": md.searchsorted,
+    "bucketize": lambda x, boundaries, right=False: md.searchsorted(boundaries, x, right),
+    "var_mean": _with_mean(_var),
+    "std_mean": _with_mean(_std),
+    "is_tensor": lambda value: isinstance(value, Tensor),
+}
+
+
+def _vector_norm(x: Tensor, ord: Any = 2, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _norm(x, ord, axis, keepdims)
+
+
+def _any_norm(x: Tensor, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    if ord not in (None, "fro") and len(layout.as_axes(axis, x.ndim)) > 1:
+        raise NotImplementedError(f"minidl has no matrix norm of order {ord}. The nearest is linalg.vector_norm.")
+    return _norm(x, ord, axis, keepdims)
+
+
+LINALG: dict[str, Callable[..., Any]] = {"norm": _any_norm, "vector_norm": _vector_norm, "matmul": operator.matmul}

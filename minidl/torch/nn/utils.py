@@ -1,0 +1,46 @@
+"""`torch.nn.utils`: clipping, reparametrised weights and packed sequences."""
+
+from collections.abc import Iterable
+
+import minidl as md
+from minidl import modules
+from minidl.tensors import Tensor
+from minidl.torch._spelling import adapted, publish
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> Tensor:
+    """Scale the gradients so that their joint norm is at most `max_norm`, and return the norm that they had."""
+    norm = md.optim.clip_grad_norm(parameters, max_norm, float(norm_type))
+    if error_if_nonfinite and not md.isfinite(norm):
+        raise RuntimeError(f"The gradients' norm is {norm.item()}. Find the cause with md.detect_anomaly().")
+    return norm
+
+
+def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+    """Limit each element of the gradients to ±`clip_value`."""
+    for one in [parameters] if isinstance(parameters, Tensor) else parameters:
+        if one.grad is not None:
+            one.grad = md.clip(one.grad, -clip_value, clip_value)
+
+
+def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
+    """All the elements, end to end."""
+    return md.concatenate(parameters, None)
+
+
+def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
+    """Copy what `parameters_to_vector` gave back into the parameters."""
+    for one in parameters:
+        one.detach().copy_(vec.detach()[: one.size].reshape(one.shape))
+        vec = vec[one.size :]
+
+
+_NORMS = {name: getattr(modules, name) for name in ("weight_norm", "remove_weight_norm", "spectral_norm")}
+_PACKING = ("pack_padded_sequence", "pack_sequence", "pad_packed_sequence", "pad_sequence")
+_FUNCTIONS = (clip_grad_norm_, clip_grad_value_, parameters_to_vector, vector_to_parameters)
+
+publish(__name__, **_NORMS, **{one.__name__: adapted(one) for one in _FUNCTIONS}, clip_grad_norm=clip_grad_norm_)
+publish(f"{__name__}.parametrizations", weight_norm=modules.weight_norm, spectral_norm=modules.spectral_norm)
+publish(f"{__name__}.rnn", **{name: getattr(modules, name) for name in (*_PACKING, "PackedSequence")})
