@@ -41,7 +41,7 @@ class Program(NamedTuple):
     @classmethod
     def of(cls, jobs: Any, words: Any, scratch: int, room: int, tables: list[Any]) -> Program:
         """From rows of numbers."""
-        jobs, words = np.array(jobs, np.int64).reshape(-1, len(JobField)), np.array(words, np.int64)
+        jobs, words = np.array(jobs, np.int64).reshape(-1, len(JobField)), np.array(words, np.int64).reshape(-1, 2)
         tasks = int(min(jobs[:, JobField.SHARERS].max(initial=1), jobs[:, JobField.TASKS].sum()))
         return cls(jobs, words, scratch, _lines(room), tasks, (address_of(jobs), address_of(words)), tables)
 

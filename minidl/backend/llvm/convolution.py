@@ -29,9 +29,9 @@ def convolution_jobs(call: Convolution, machine: Machine, fused: Fused | None = 
     weights = Operand(w, outputs * terms, ((outputs, terms),), ((terms, 1),))
     if call.role == "forward":
         yield from product_jobs(machine, call.groups, patches, _transposed(weights), results, fused=fused)
-    elif run_of(window) % LANES == 0 or run_of(window) == terms:
+    elif (run_of(window) % LANES == 0 or run_of(window) == terms) and not terms < min(outputs, 4 * LANES):
         yield from product_jobs(machine, call.groups, _transposed(results), patches, weights)
-    else:  # The patches cannot be packed by vectors.
+    else:  # The patches cannot be packed by vectors, or are too short to fill a tile.
         yield from product_jobs(machine, call.groups, _transposed(patches), results, _transposed(weights))
 
 

@@ -18,12 +18,13 @@ from minidl.backend.llvm.ir import least, where
 from minidl.backend.llvm.jobs import Job, Machine, Task, evenly, pieces, temporary
 from minidl.backend.llvm.kernels import kernel_jobs
 from minidl.backend.llvm.nests import LANES
-from minidl.backend.llvm.tiles import multiply_tile, pack_panels
+from minidl.backend.llvm.tiles import LOOK_AHEAD, multiply_tile, pack_panels
 
 Axes: TypeAlias = tuple[tuple[int, int], ...]  # The sizes and strides of the axes that an index counts through.
 
-_DEPTH = 256  # Terms that are packed at a time.
-_COLUMNS, _BLOCK = 256, 2**16  # With these, the panels and a block of the result share the second cache.
+# The most columns of a task, and the elements of its panels and of its result, which share the second cache.
+# Processors with narrower vectors have less of that.
+_LIMITS = {True: (192, 192 * 384, 192 * 512), False: (128, 128 * 256, 128 * 256)}
 _LEAST_WORK = 2**18  # Multiplications that are worth a task.
 _LEAST_TERMS, _MOST_PARTS = 512, 48  # Where tasks share a sum.
 _ASSUMED_THREADS = 16  # Where the cuts decide the order of a sum.
@@ -45,11 +46,11 @@ def size_of(axes: Axes) -> int:
 
 @functools.lru_cache(256)
 def offsets(axes: Axes) -> np.ndarray[Any, Any]:
-    """The offset for each value of an index."""
+    """The offset for each value of an index. The memory after the table repeats its last entry."""
     table = np.zeros(1, np.int64)
     for size, stride in axes:
         table = (table[:, None] + np.arange(size) * stride).ravel()
-    return table
+    return np.append(table, [table[-1]] * LOOK_AHEAD)[: len(table)]
 
 
 def run_of(axes: Axes) -> int:
@@ -119,14 +120,15 @@ def _tile(machine: Machine, lanes: int, columns: int) -> tuple[int, int]:
     if machine.registers < 32:
         return (6, 2) if vectors > 1 else (8, 1)
     vectors = evenly(vectors, 4)
-    return 6 if vectors == 4 else 8, vectors
+    return 6 if vectors > 2 else 8, vectors
 
 
-def _block(threads: int, others: int, shape: tuple[int, int, int], tile: tuple[int, int]) -> tuple[int, int]:
+def _block(machine: Machine, others: int, shape: tuple[int, int, int], tile: tuple[int, int]) -> tuple[int, int]:
     """A task's rows and columns. Fewer rows mean more packing, and fewer columns more passes over a."""
     (rows, columns, terms), (height, width) = shape, tile
-    across = evenly(columns, _COLUMNS, width)
-    down = evenly(rows, _BLOCK // max(across, 64), height)
+    (most_columns, _, result), threads = _LIMITS[machine.vector_bytes == 64], machine.threads
+    across = evenly(columns, most_columns, width)
+    down = evenly(rows, result // max(across, 96), height)
     while threads > 1 and down * across * max(terms, 32) >= 2 * _LEAST_WORK:
         tasks = others * pieces(rows, down) * pieces(columns, across)
         if tasks >= 8 * threads or (tasks >= threads and tasks % threads == 0 and down < 256):
@@ -154,11 +156,12 @@ def _tasks(
     dtype, rows, columns, terms = c.view.dtype, size_of(c.rows), size_of(c.columns), size_of(a.columns)
     lanes = machine.vector_bytes // dtype.itemsize
     height, vectors = _tile(machine, lanes, columns)
-    width, threads = vectors * lanes, _ASSUMED_THREADS if fused and fused.epilogue.reduces else machine.threads
-    down, across = _block(
-        threads, batch * pieces(terms, share), (rows, columns, share), (height, math.lcm(width, LANES))
-    )
-    depth = evenly(share, _DEPTH * _COLUMNS // max(evenly(columns, _COLUMNS), 128), LANES)
+    width, (most_columns, panels, _) = vectors * lanes, _LIMITS[machine.vector_bytes == 64]
+    if fused and fused.epilogue.reduces:
+        machine = machine._replace(threads=_ASSUMED_THREADS)
+    tile = height, math.lcm(width, LANES)
+    down, across = _block(machine, batch * pieces(terms, share), (rows, columns, share), tile)
+    depth = evenly(share, panels // max(evenly(columns, most_columns), 128), LANES)
     run = run_of(b.columns)
     transposing = run < columns and run % lanes > 0
     last = (columns - 1) % width + 1

@@ -10,6 +10,8 @@ from minidl.backend.core.dtypes import DType
 from minidl.backend.llvm.ir import Function, Register, Variable, least, multiply_add
 from minidl.backend.llvm.jobs import pieces
 
+LOOK_AHEAD = 16  # How far past a tile's first row its table is read.
+
 
 @functools.cache
 def multiply_tile(dtype: DType, lanes: int, rows: int, vectors: int, ragged: bool) -> str:
@@ -25,6 +27,8 @@ def multiply_tile(dtype: DType, lanes: int, rows: int, vectors: int, ragged: boo
     with function.loop(0, depth) as term:
         offset, line = a_terms.pointer()[term], panel.pointer(dtype) + term * (vectors * lanes)
         factors = [(line + vector * lanes).load(lanes) for vector in range(vectors)]
+        if rows * vectors > 12:  # Then there is time to fetch the next tile's rows, one after another.
+            (a.pointer(dtype) + a_rows.pointer()[(term & 7) + 8] + offset).prefetch()
         for start, row in zip(starts, totals):
             element = start[offset].spread(lanes)
             for total, factor in zip(row, factors):
