@@ -79,7 +79,7 @@ def _scan(dtype: DType, lanes: int, segmented: bool) -> str:
         with task.loop(0, length) as row:
             before, place = total.get(), (outer * length + row) * width + column
             if segmented:
-                segments = task.words[4].pointer()
+                segments = task.words[4].pointer() + outer * length
                 before = where(segments[row].equals(segments[most(row - 1, 0)]), before, 0)
             total.set(before + (values + place).load(lanes, mask).to(before.dtype))
             (sums + place).store(total.get().to(dtype), mask)

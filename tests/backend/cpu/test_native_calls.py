@@ -86,9 +86,9 @@ def test_a_sort_is_stable(length, natively):
 
 @pytest.mark.parametrize(("shape", "dtype"), [((3, 50, 1), "int64"), ((2, 300, 70), "float32"), ((9, 4, 5), "float64")])
 def test_running_sums_start_again_with_each_segment(shape, dtype, natively):
-    values, segments = whole(*shape).astype(dtype), np.arange(shape[1]) // 3
+    values, segments = whole(*shape).astype(dtype), (np.arange(shape[1]) + np.arange(shape[0])[:, None]) // 3
     np.testing.assert_array_equal(running_sums(from_host(values, cpu), 1).get(), values.cumsum(1))
-    wanted = np.concatenate([values[:, segments == one].cumsum(1) for one in np.unique(segments)], 1)
+    wanted = [np.concatenate([x[own == one].cumsum(0) for one in np.unique(own)]) for x, own in zip(values, segments)]
     np.testing.assert_array_equal(running_sums(from_host(values, cpu), 1, from_host(segments, cpu)).get(), wanted)
 
 
