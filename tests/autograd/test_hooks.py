@@ -106,7 +106,8 @@ def test_a_checkpoint_has_second_derivatives(device):
     assert_close(curvature(md.checkpoint), curvature(lambda function, a: function(a)), "float64")
 
 
-def test_a_checkpoint_saves_memory_eagerly_and_compiled(device):
+def test_a_checkpoint_saves_memory_eagerly_and_compiled(device, monkeypatch):
+    monkeypatch.setattr("minidl.compiler.passes.memory._SLACK_BYTES", 0)  # As in a step of a real size.
     blocks = [nn.Sequential(*(one for _ in range(6) for one in (nn.Linear(8, 8), nn.Tanh()))) for _ in range(6)]
 
     def loss(x, call):
