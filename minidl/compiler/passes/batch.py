@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import Any
 
-from minidl.backend.calls import Argsort
+from minidl.backend.calls import Argsort, Collective
 from minidl.backend.core.call import Work
 from minidl.backend.core.kernel import Launch
 from minidl.compiler.ordering import Order
-from minidl.compiler.trace import Trace
+from minidl.compiler.trace import Trace, reads, writes
 
 _SMALL = 2**18  # Elements that take less time than a launch.
 _MODEST = 2**20  # Elements beside which a launch still counts.
@@ -37,6 +37,7 @@ def _companies(order: Order, steps: dict[int, list[Work]]) -> tuple[dict[int, An
     depths: dict[int, int] = {}
     companies: dict[int, Any] = {}
     opening: set[int] = set()
+    sent = {buffer for work, *_ in steps.values() if isinstance(work, Collective) for buffer in reads(work)}
     for node, works in steps.items():
         depths[node] = depth = max((depths[one] + 1 for one in order.before[node]), default=0)
         first, early = works[0], order.before[node] <= opening
@@ -50,7 +51,7 @@ def _companies(order: Order, steps: dict[int, list[Work]]) -> tuple[dict[int, An
             companies[node] = depth, "opening"
         elif first.batch is not None:
             companies[node] = first.batch, "batch"
-        elif size <= _MODEST:
+        elif size <= _MODEST and sent.isdisjoint(writes(first)):  # One bucket must not wait for the next.
             companies[node] = depth, first.kernel.names
     counts = Counter(companies.values())
     joining = {node: one for node, one in companies.items() if type(one[1]) is str or counts[one] >= _FEWEST_ALIKE}
