@@ -62,8 +62,10 @@ class Evidence:
         for (_, path), before, now in zip(old._generators, states, old.generator_states(), strict=True):
             if before != now:
                 return Reason(f"it draws from `{path.text}`", path.line, _DRAW_HERE)
-        if self._obstacle or broken:
-            return self._obstacle or broken and Reason(f"it changes {broken.what}", broken.line, _RETURN_IT)
+        if self._obstacle:
+            return self._obstacle
+        if broken:
+            return Reason(f"it changes {broken.what}", broken.line, _RETURN_IT)
         if self._copies != old._copies:
             return None
         mine, theirs = self._signature, old._signature

@@ -35,7 +35,7 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(works: Iterable[Work]) -> Fingerprint:
     """The fingerprint of recorded work."""
-    encoder, lines, numbers = Encoder(), [], {}
+    encoder, lines, numbers = Encoder(), [], dict[tuple[int, int], float]()
     for place, work in enumerate(works):
         if not isinstance(work, Launch):
             known = len(encoder.shared)

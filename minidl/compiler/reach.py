@@ -9,7 +9,9 @@ import builtins
 import datetime
 import functools
 import gc
+import operator
 import random
+import re
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -68,6 +70,7 @@ class Reach:
         self._seen: dict[tuple[Any, ...], Any] = {}  # It holds the values, so that their ids stay theirs.
         self._waiting: list[tuple[Any, Path]] = []
         self._found_code: set[int] = set()
+        self._objects: list[tuple[Any, Path]] = []  # Those with attributes, of which more may turn out to be read.
         for scope, name, line in self.names.scopes:
             self._entry(scope, name, Path(name, line, name))
             if name not in scope:
@@ -122,11 +125,13 @@ class Reach:
 
     def _visit(self, value: Any, path: Path) -> None:
         kind, keys = type(value), self.names.keys(path.name)
-        if keys is not None and kind in (dict, OrderedDict, defaultdict):
+        if keys and kind in (dict, OrderedDict, defaultdict):
             for key in keys:
                 self._entry(value, key, Path(f"{path.text}[{key!r}]", self.names.lines[key], key, path.guarded))
             return
-        if (keys == [] and kind is np.ndarray) or issubclass(kind, Watched) or not self._is_new(value, path.guarded):
+        if kind is np.ndarray and keys == []:  # Only its layout is read.
+            return
+        if issubclass(kind, Watched) or not self._is_new(value, path.guarded):
             return  # The recorder is told what is read of a watched object.
         module, inside = str(kind.__module__), path._replace(name=None)
         if issubclass(kind, Tensor):
@@ -141,6 +146,8 @@ class Reach:
             self._function(value, path)
         elif kind is types.BuiltinFunctionType:
             self._built_in(value, inside)
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            self._mention(re.findall(r"\w+", repr(value)), path.line)
         elif issubclass(kind, _WRAPPERS):
             self._waiting += [(part, inside) for part in gc.get_referents(value)]
         elif issubclass(kind, weakref.ref | ContextVar):
@@ -148,6 +155,14 @@ class Reach:
         elif not module.startswith(("minidl.backend", "minidl.compiler")):
             self._contents(value, inside)
             self._attributes(value, path)
+            self._objects.append((value, path))
+
+    def _mention(self, names: Iterable[str], line: Line | None) -> None:
+        """Take these names as read, also in the objects that were visited already."""
+        if new := [name for name in names if name not in self.names.lines]:
+            self.names.lines.update(dict.fromkeys(new, line or ("", 0)))
+            for value, path in self._objects:
+                self._attributes(value, path)
 
     def _contents(self, value: Any, path: Path) -> None:
         """Guard the items of a container, or the bytes of an array."""
@@ -156,7 +171,7 @@ class Reach:
                 self._entry(value, key, Path(f"{path.text}[{key!r}]", self.names.lines[key], key, path.guarded))
         elif isinstance(value, dict | list | tuple | set | frozenset | deque):
             base = OrderedDict if isinstance(value, OrderedDict) else dict
-            views = [base.keys(value), base.values(value)] if isinstance(value, dict) else [value]
+            views: list[Any] = [base.keys(value), base.values(value)] if isinstance(value, dict) else [value]
             if len(value) > (_MOST_VALUES if path.guarded else _MOST_SEARCHED):
                 self.unguarded += [path] if path.guarded else []
                 return
@@ -170,6 +185,8 @@ class Reach:
                 self._waiting += [(one, path) for one in numbers.flat] if numbers.dtype == object else []
             elif numbers.flags.writeable or (isinstance(numbers.base, np.ndarray) and numbers.base.flags.writeable):
                 self.unguarded.append(path)
+        elif path.guarded and hasattr(type(value), "__dlpack__"):  # Another library's tensor.
+            self.unguarded.append(path)
 
     def _attributes(self, value: Any, path: Path) -> None:
         kind, mentioned = type(value), self.names.lines
@@ -197,12 +214,16 @@ class Reach:
                 self._entry(own, name, self._member(path, name, guarded))
             elif (name in mentioned or isinstance(members[name], _FIELDS[0])) and same(getter(), getter()):
                 self._guard(getter, self._member(path, name, guarded))
-        if own is not _NO_ATTRIBUTES and (source is Origin.USER or (source is Origin.LIBRARY and path.guarded)):
-            for getter in (functools.partial(vars, value), own.__len__):
-                self.guards.append(Guard(f"which attributes `{path.text}` has", getter, line=path.line))
+        watched = source is Origin.USER or (source is Origin.LIBRARY and path.guarded)
+        if own is not _NO_ATTRIBUTES and watched and self._is_new(value, "size"):
+            what = f"which attributes `{path.text}` has"
+            self.guards += [Guard(what, one, line=path.line) for one in (functools.partial(vars, value), own.__len__)]
 
     def _class(self, kind: type, path: Path, read: set[str]) -> dict[str, Any]:
-        """Guard the members that are `read` or mentioned, and the special methods that ran. Returns all members."""
+        """Guard the members that are `read` or mentioned, and the special methods that ran. Returns all members.
+
+        Of minidl's own classes only `forward` is guarded, which programs patch.
+        """
         members: dict[str, Any] = {}
         for base in reversed(kind.__mro__[:-1]):
             table, source = self._seen.setdefault((id(base), "members"), vars(base)), origin(base.__module__)
@@ -215,10 +236,11 @@ class Reach:
                 self.guards.append(Guard(f"which attributes {base.__name__} has", table.__len__, line=path.line))
             for name, member in table.items():
                 wanted = name in self.names.lines or name in read or (self.names.reflective and name[:2] != "__")
+                ran = id(getattr(member, "__code__", None)) in self._ran if source is Origin.USER else False
                 if source is Origin.MINIDL and isinstance(member, property) and name in self.names.lines:
-                    for field in getattr(getattr(member.fget, "__code__", None), "co_names", ()):
-                        self.names.lines.setdefault(field, self.names.lines[name])
-                elif source is Origin.USER and (wanted or id(getattr(member, "__code__", None)) in self._ran):
+                    fields = getattr(getattr(member.fget, "__code__", None), "co_names", ())
+                    self._mention(fields, self.names.lines[name])
+                elif (source is Origin.USER and (wanted or ran)) or (name == "forward" and name in read):
                     self._entry(table, name, self._member(path, name, True))
                 elif (wanted or name[:2] == "__") and isinstance(member, (types.FunctionType, *_WRAPPERS)):
                     self._waiting.append((member, self._member(path, name, False)))
@@ -259,7 +281,8 @@ def _value_of(variable: ContextVar[Any]) -> Any:
 def _own_attributes(value: Any) -> dict[str, Any]:
     """An object's `__dict__`, found without its `__getattr__`."""
     try:
-        return type(value).__getattribute__(value, "__dict__")
+        lookup: Any = type(value).__getattribute__
+        return lookup(value, "__dict__")
     except AttributeError:
         return _NO_ATTRIBUTES
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import itertools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +34,8 @@ _ABOUT_FLOATS = (
 
 def name_of(value: Any) -> str:
     """What messages call a function or an object."""
-    return value.__name__ if isinstance(value, type) or inspect.isroutine(value) else type(value).__name__
+    named = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.MethodType)
+    return getattr(value if named else type(value), "__name__", "a method")
 
 
 class Recording:

@@ -67,7 +67,8 @@ class Watcher:
     def watching(self) -> Iterator[None]:
         """Watch the block."""
         spare = sys.gettrace() is not None and sys.getprofile() is None
-        installed, install = (sys.getprofile, sys.setprofile) if spare else (sys.gettrace, sys.settrace)
+        hooks: Any = (sys.getprofile, sys.setprofile) if spare else (sys.gettrace, sys.settrace)
+        installed, install = hooks
         previous, by_line, called = installed(), sys.gettrace() is None, False
 
         def hook(frame: FrameType, event: Any, argument: Any) -> Any:
@@ -125,6 +126,7 @@ class Names:
         self.lines: dict[Any, Line] = {}
         self.scopes: list[tuple[dict[str, Any], str, Line]] = []
         self.reflective = False
+        self._variables: set[str] = set()  # Unlike an attribute, a variable is read only by its name.
         self._keys: dict[Any, dict[Any, None]] = defaultdict(dict)
         for code, scope, numbers, caller in watcher.ran.values():
             mentions = _mentions(code)
@@ -137,15 +139,26 @@ class Names:
                     self.reflective |= reflects and operation == "reflect"
                     if operation.endswith(("_GLOBAL", "_NAME")) and operation != "IMPORT_NAME":
                         self.scopes.append((scope, name, line))
+                        self._variables.add(name)
+                    elif operation == "LOAD_DEREF":
+                        self._variables.add(name)
                     elif operation == "IMPORT_NAME":
                         relative = f"{scope.get('__package__')}.{name}".rstrip(".")
                         modules = {name, name.partition(".")[0], relative} & sys.modules.keys()
                         self.scopes += [(sys.modules, module, line) for module in sorted(modules)]
 
     def keys(self, name: Any) -> list[Any] | None:
-        """The constant keys with which the value of this name is indexed; None if it is used in any other way."""
+        """The constant keys with which the value of this name is indexed; None if it is used in any other way.
+
+        The list is empty if only its length or layout is read.
+        """
         keys = self._keys.get(name, {_ALL: None})
-        return None if _ALL in keys else [key for key in keys if key is not _NOTHING]
+        mixed = _NOTHING in keys and len(keys) > 1
+        return (
+            None
+            if _ALL in keys or mixed or (self.reflective and name not in self._variables)
+            else [key for key in keys if key is not _NOTHING]
+        )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -153,16 +166,20 @@ def _mentions(code: CodeType) -> dict[int, list[tuple[str, Any, Any]]]:
     """For each line, every use of a name: the operation, the name, and the key that is taken from its value."""
     ignored = ("EXTENDED_ARG", "LOAD_CLOSURE", "MAKE_CELL", "PUSH_NULL")
     instructions = [one for one in dis.get_instructions(code) if one.opname not in ignored]
-    found = defaultdict(list)
+    found: dict[int, list[tuple[str, Any, Any]]] = defaultdict(list)
     for place, one in enumerate(instructions):
         line = (one.positions and one.positions.lineno) or code.co_firstlineno
         following = instructions[place + 1 : place + 7]
         if one.opcode in (*dis.hasname, *dis.haslocal, *dis.hasfree):
             *others, name = one.argval if isinstance(one.argval, tuple) else [one.argval]
             found[line] += [(one.opname, other, _ALL) for other in others]
-            found[line].append((one.opname, name, _key_taken(following)))
+            called = bool(following) and following[0].opname.endswith("CALL")
+            measured = called and not others and instructions[place - 1].argval == "len"
+            found[line].append((one.opname, name, _NOTHING if measured else _key_taken(following)))
             if name in _REFLECTIVE and not (name.endswith("attr") and _names_a_constant(following)):
                 found[line].append(("reflect", name, _ALL))
+        elif one.opname == "MATCH_CLASS":
+            found[line].append(("reflect", "__match_args__", _ALL))
         elif one.opname == "LOAD_CONST" and isinstance(one.argval, str):
             looks_up = bool(following) and _is_subscript(following[0])
             found[line].append((one.opname, one.argval, _key_taken(following[1:]) if looks_up else _ALL))

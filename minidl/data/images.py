@@ -127,7 +127,7 @@ def _decode(path: Path, channels: int, height: int, width: int, white: int) -> t
 
     with _open(path) as image:
         ImageOps.exif_transpose(image, in_place=True)
-        largest = int(np.max(image)) if image.mode.startswith("I") else 0
+        largest = int(np.asarray(image).max()) if image.mode.startswith("I") else 0
         if image.mode.split(";")[0] in ("I", "F"):
             image = _to_eight_bits(image, 1 if image.mode == "F" else white)
         if image.has_transparency_data:

@@ -42,14 +42,17 @@ class LengthBatches:
     ) -> None:
         if not isinstance(multiple, numbers.Integral) or multiple < 1:
             raise ValueError(f"multiple must be a whole number, 1 or more, but is {multiple!r}.")
-        self._x = _Sequences("x", x, padding, multiple)
+        self._x: _Sequences = _Sequences("x", x, padding, multiple)
         if y is not None and len(y) != len(x):
             raise ValueError(f"x has {len(x)} sequences but y has {len(y)} targets. Give one for each.")
         listed = y is not None and getattr(y, "ndim", 1) == 1
         ragged = listed and np.ndim(next(iter(y))) > 0
         self._y: Any = _Sequences("y", y, target_padding, multiple) if ragged else y if y is None else np.asarray(y)
-        self._count, self._size = count_batches(len(x), batch_size), batch_size
-        self._with_lengths, self._shuffle, self._epoch = with_lengths, shuffle, 0
+        self._count: int = count_batches(len(x), batch_size)
+        self._size: int = batch_size
+        self._with_lengths: bool = with_lengths
+        self._shuffle: bool = shuffle
+        self._epoch: int = 0
 
     def __len__(self) -> int:
         return self._count
@@ -88,7 +91,7 @@ class _Sequences:
                     f"{name}[{number}] has the shape {one.shape} and {name}[0] has {self._arrays[0].shape}. "
                     "Sequences may differ only along their first axis."
                 )
-        dtype = np.result_type(*{one.dtype for one in self._arrays if len(one)} or {np.int64})
+        dtype = np.result_type(*{one.dtype for one in self._arrays if len(one)} or {np.dtype(np.int64)})
         self._padding = (0 if dtype.kind == "f" else -100) if padding is None else padding
         self._dtype = np.result_type(dtype, np.min_scalar_type(self._padding) if self._padding else dtype)
         self.lengths = np.array([len(one) for one in self._arrays])

@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import functools
 import itertools
+import operator
 import os
 import random
 import sys
@@ -90,6 +91,23 @@ def by_computed_name(value):
     return lambda: getattr(held, f"k{name}"), lambda new: setattr(held, "k1", new)
 
 
+def by_getter(value):
+    held, getter = types.SimpleNamespace(unspoken=value), operator.attrgetter("unspoken")
+    return lambda: getter(held), lambda new: vars(held).update(unspoken=new)
+
+
+def by_pattern(value):
+    kind = dataclasses.make_dataclass("Held", ["unspoken"])
+    held = kind(value)
+
+    def read():
+        match held:
+            case kind(found):
+                return found
+
+    return read, lambda new: vars(held).update(unspoken=new)
+
+
 def behind_property(value):
     class Held:
         @property
@@ -122,7 +140,8 @@ ATTRIBUTES = [
     lambda: dataclasses.make_dataclass("Slotted", ["k"], slots=True)(0),
 ]
 HOLDERS = [in_dict, under_computed_key, in_list, in_closure, in_global, in_default, in_partial, in_context, in_array]
-HOLDERS += [in_base_class, by_computed_name, behind_property, behind_decorator, *map(in_attribute, ATTRIBUTES)]
+HOLDERS += [in_base_class, by_computed_name, by_getter, by_pattern, behind_property, behind_decorator]
+HOLDERS += map(in_attribute, ATTRIBUTES)
 
 
 def nested(chance, depth):
@@ -212,6 +231,15 @@ def test_state_that_moves_by_itself_is_followed_with_one_warning_and_no_new_kern
     assert [one.filename for one in caught] == [__file__]
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_length_of_a_data_set_is_no_reason_to_run_the_python():
+    samples, table = np.zeros(2**20), {"a": 1}
+    step = md.compile(lambda x: x * len(samples) / samples.shape[0] * len(table) * table["a"])
+    assert [step(md.ones(())).item() for _ in range(9)] == [1] * 9
+    table["b"] = 0
+    assert step(md.ones(())).item() == 2
+
+
 def test_the_warning_names_the_line_and_the_faster_way():
     generator = np.random.default_rng(0)
 
@@ -236,6 +264,16 @@ def test_the_clock_files_and_the_environment_are_followed(tmp_path, monkeypatch)
         monkeypatch.setenv("WEIGHT", str(weight))
         assert [step(md.ones(())).item() for step in steps] == [weight] * 3
         assert time.perf_counter_ns() <= clock().item()
+
+
+@quiet
+def test_another_librarys_tensor_and_a_patched_layer_are_followed(monkeypatch):
+    theirs, layer = pytest.importorskip("torch").tensor(2.0), nn.ReLU()
+    steps = md.compile(lambda x: x * theirs.item()), md.compile(lambda x: layer(x) * 2)
+    assert [step(md.ones(())).item() for step in steps * 3] == [2] * 6
+    theirs.fill_(4)
+    monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x * 2)
+    assert [step(md.ones(())).item() for step in steps] == [4] * 2
 
 
 def test_an_audit_finds_and_admits_what_no_guard_can_see():

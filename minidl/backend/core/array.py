@@ -99,7 +99,7 @@ class Array(View, Methods):
         if formula is identity and isinstance(operands[0], (np.ndarray, list, tuple)):
             operands = (from_host(operands[0], self.buffer.device, self.dtype),)
         # A tensor stands for its array, as in `weight.data -= 0.1 * weight.grad`.
-        arrays = [one._data if isinstance(one, Methods) and not isinstance(one, Array) else one for one in operands]
+        arrays = [getattr(one, "_data", one) if isinstance(one, Methods) else one for one in operands]
         _, *converted = as_operands((self, *arrays))
         if not (formula is identity and isinstance(converted[0], View) and converted[0].coincides(self)):
             compute(formula, *converted, out=[self])
