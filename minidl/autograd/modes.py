@@ -1,6 +1,7 @@
 """Each thread's switches: whether operations are taped or observed, and the precision of matrix products."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar, cast
@@ -45,7 +46,19 @@ class setting:
             with setting(**self._values):
                 return function(*args, **kwargs)
 
-        return cast(Function, wrapped)
+        @functools.wraps(function)
+        def stepped(*args: Any, **kwargs: Any) -> Any:
+            """The modes hold while the generator runs, and not while it waits."""
+            generator, sent = function(*args, **kwargs), None
+            try:
+                while True:
+                    sent = yield self(generator.send)(sent)
+            except StopIteration as end:
+                return end.value
+            finally:
+                generator.close()
+
+        return cast(Function, stepped if inspect.isgeneratorfunction(function) else wrapped)
 
 
 def no_grad() -> setting:

@@ -30,7 +30,7 @@ def rms_norm(x: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, e
     shape = trailing_shape("rms_norm", normalized_shape)
     if x.shape[-len(shape) :] != shape or (weight is not None and weight.shape != shape):
         raise ValueError(f"rms_norm needs a weight of {shape} and inputs whose shape ends in that but got {x.shape}.")
-    eps = ml_dtypes.finfo(dtypes.wide(x.dtype)).eps if eps is None else eps
+    eps = float(ml_dtypes.finfo(dtypes.wide(x.dtype)).eps) if eps is None else eps
     axes = tuple(range(x.ndim - len(shape), x.ndim))
     return evaluate(_rms_norm, (x, weight, 1 / math.prod(shape), float(eps)), axes, fused=True)
 

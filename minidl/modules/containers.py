@@ -15,7 +15,10 @@ class _Container(Module):
     _holds: ClassVar[type] = Module
 
     def __len__(self) -> int:
-        return len(self._members(self._holds))
+        return len(self._items())
+
+    def _items(self) -> list[tuple[str, Any]]:
+        return self._members(self._holds)
 
     def _check_item(self, name: str, item: Any) -> None:
         if item is None:
@@ -31,11 +34,11 @@ class _Container(Module):
 
 class _List(_Container):
     def __iter__(self) -> Iterator[Any]:
-        return (item for _, item in self._members(self._holds))
+        return (item for _, item in self._items())
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return self._part(self._members(self._holds)[index])
+            return self._part(self._items()[index])
         return getattr(self, self._name_at(index))
 
     def __setitem__(self, index: int, item: Any) -> None:
@@ -78,13 +81,13 @@ class _List(_Container):
         return (ModuleList if self._holds is Module else ParameterList)(item for _, item in members)
 
     def _name_at(self, index: int) -> str:
-        members = self._members(self._holds)
+        members = self._items()
         if not -len(members) <= operator.index(index) < len(members):
             raise IndexError(f"Index {index} is out of range for a {type(self).__name__} of {len(members)}.")
         return members[index][0]
 
     def _renumber(self, items: list[Any]) -> None:
-        for name, _ in self._members(self._holds):
+        for name, _ in self._items():
             delattr(self, name)
         self.extend(items)
 
@@ -111,11 +114,17 @@ class Sequential(_List):
 
 
 class ModuleList(_List):
-    """A list of modules that are trained and saved with the module that holds it."""
+    """A list of modules that are trained and saved with the module that holds it. An item may be None."""
 
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         super().__init__()
         self.extend(() if modules is None else modules)
+
+    def _items(self) -> list[tuple[str, Any]]:
+        return [(name, one) for name, one in self._members(Module | None) if one is not None or name.isdigit()]
+
+    def _check_item(self, name: str, item: Any) -> None:
+        self._check_member(name, item, Module)
 
 
 class ParameterList(_List):
@@ -160,7 +169,7 @@ class _Dict(_Container):
 
     def items(self) -> list[tuple[str, Any]]:
         """The names with their items."""
-        return self._members(self._holds)
+        return self._items()
 
     def pop(self, key: str) -> Any:
         """Remove an item and return it."""

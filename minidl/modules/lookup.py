@@ -45,7 +45,7 @@ class Embedding(Module):
         table = creation.tensor(embeddings)
         if table.ndim != 2:
             raise ValueError(f"Embedding.from_pretrained needs a matrix but got the shape {table.shape}.")
-        layer = cls(len(table), 0, padding_idx, sparse=sparse, device=table.device)
+        layer = cls(len(table), 0, padding_idx=padding_idx, sparse=sparse, device=table.device)
         layer.embedding_dim, layer.weight = table.shape[1], Parameter(table, requires_grad=not freeze)
         return layer
 
@@ -66,8 +66,8 @@ class EmbeddingBag(Embedding):
         self,
         num_embeddings: int,
         embedding_dim: int,
-        padding_idx: int | None = None,
         *,
+        padding_idx: int | None = None,
         mode: str = "mean",
         sparse: bool = False,
         include_last_offset: bool = False,

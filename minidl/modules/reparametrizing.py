@@ -1,5 +1,6 @@
 """Weights that a layer computes from other parameters before each call."""
 
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 from minidl.autograd.modes import autocast, modes, no_grad
@@ -27,13 +28,14 @@ def _lengths(weight: Tensor, dim: int | None) -> Tensor:
 
 
 class WeightNorm(NamedTuple):
-    """The hook that sets the weight `name`."""
+    """The hook that sets the weight `name`, from the attributes with the dotted names `sources`."""
 
     name: str
+    sources: tuple[str, ...]
     dim: int | None
 
     def __call__(self, module: Module, inputs: Any = ()) -> None:
-        length, direction = (getattr(module, f"{self.name}_{part}") for part in "gv")
+        length, direction = attrgetter(*self.sources)(module)
         setattr(module, self.name, direction * (length / _lengths(direction, self.dim)))
 
 
@@ -43,7 +45,7 @@ def weight_norm(module: Layer, name: str = "weight", dim: int | None = 0) -> Lay
     setattr(module, f"{name}_g", Parameter(_lengths(weight, dim)))
     setattr(module, f"{name}_v", Parameter(weight))
     setattr(module, name, weight.clone())
-    module.register_forward_pre_hook(WeightNorm(name, dim))
+    module.register_forward_pre_hook(WeightNorm(name, (f"{name}_g", f"{name}_v"), dim))
     return module
 
 
@@ -55,28 +57,30 @@ def remove_weight_norm(module: Layer, name: str = "weight") -> Layer:
     hooks[0].function(module)
     module._call_hooks = tuple(one for one in module._call_hooks if one is not hooks[0])
     setattr(module, name, Parameter(getattr(module, name)))
-    delattr(module, f"{name}_g")
-    delattr(module, f"{name}_v")
+    for source in {source.partition(".")[0] for source in hooks[0].function.sources}:  # type: ignore[attr-defined]
+        delattr(module, source)
     return module
 
 
 class SpectralNorm(NamedTuple):
-    """The hook that sets the weight `name`."""
+    """The hook that sets the weight `name`, from the attributes with the dotted names `sources`."""
 
     name: str
+    sources: tuple[str, ...]
     iterations: int
     eps: float
     dim: int
+    left_first: bool = False
 
     @autocast(None)
     def __call__(self, module: Module, inputs: Any = ()) -> None:
-        weight, left, right = (getattr(module, f"{self.name}_{part}") for part in ("orig", "u", "v"))
+        weight, left, right = attrgetter(*self.sources)(module)
         matrix = weight.permute(self.dim, *(axis for axis in range(weight.ndim) if axis != self.dim))
         matrix = matrix.reshape(len(left), -1)
         with no_grad():
             for _ in range(self.iterations if module.training and not modes.recomputing else 0):
-                right.copy_(normalize(left @ matrix, dim=0, eps=self.eps))
-                left.copy_(normalize(matrix @ right, dim=0, eps=self.eps))
+                for vector in (left, right) if self.left_first else (right, left):
+                    vector.copy_(normalize(matrix @ right if vector is left else left @ matrix, dim=0, eps=self.eps))
         # Copies, since a second call may move the vectors before the first one's gradient is taken.
         setattr(module, self.name, weight / (left.clone() @ matrix @ right.clone()))
 
@@ -94,5 +98,6 @@ def spectral_norm(
     setattr(module, name, weight.detach())
     for part, size in (("u", weight.shape[dim]), ("v", weight.size // weight.shape[dim])):
         module.register_buffer(f"{name}_{part}", normalize(creation.randn(size, weight.dtype, weight.device), dim=0))
-    module.register_forward_pre_hook(SpectralNorm(name, n_power_iterations, eps, dim))
+    sources = tuple(f"{name}_{part}" for part in ("orig", "u", "v"))
+    module.register_forward_pre_hook(SpectralNorm(name, sources, n_power_iterations, eps, dim))
     return module

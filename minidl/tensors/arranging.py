@@ -26,7 +26,7 @@ def eye(n: int, m: int | None = None, dtype: DTypeLike = "float32", device: str 
 
 def linspace(start: float, end: float, steps: int, dtype: DTypeLike = "float32", device: str | None = None) -> Tensor:
     """`steps` evenly spaced numbers, from `start` to `end` inclusive."""
-    places = arange(*layout.as_shape(steps), dtype="float64", device=device)
+    places = arange(layout.as_shape(steps)[0], dtype="float64", device=device)
     last = max(steps - 1, 1)
     return where(places == last, end, start + places * ((end - start) / last)).astype(dtype)
 

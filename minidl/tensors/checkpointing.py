@@ -6,7 +6,7 @@ from typing import Any
 from minidl.autograd import tape
 from minidl.autograd.modes import modes, setting
 from minidl.backend.calls.barrier import Barrier
-from minidl.backend.core import random
+from minidl.backend.core import layout, random
 from minidl.backend.core.array import Array
 from minidl.backend.core.device import launch
 from minidl.tensors import gradients
@@ -70,10 +70,11 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 
 @Operation
 def _fresh(x: Tensor) -> Array:
-    """A copy that the compiler cannot see through. Otherwise it would keep the first call's results for the second."""
-    copy = x.data.copy()
+    """A copy behind a barrier, without which the compiler would keep the first call's results for the second."""
+    device = x.data.buffer.device
+    copy = device.empty(x.shape, x.dtype, layout.dense_strides(x.shape, x.element_strides))
     if copy.size:
-        launch(copy.buffer.device, Barrier((copy,), (copy,)))
+        launch(device, Barrier((x.data,), (copy,)))
     return copy
 
 

@@ -10,11 +10,23 @@ import numpy as np
 
 import minidl as md
 from minidl.backend.core import dtypes, layout
-from minidl.torch import _autograd, _creation, _files, _functions, _methods, _runtime, _types, nn, optim, utils
+from minidl.torch import (
+    _autograd,
+    _creation,
+    _files,
+    _functions,
+    _methods,
+    _runtime,
+    _types,
+    distributions,
+    nn,
+    optim,
+    utils,
+)
 from minidl.torch._spelling import adapted, publish
 
 __version__ = "2.13.0"  # The release whose behaviour it follows. Programs compare it to choose their calls.
-__all__ = ["nn", "optim", "utils"]
+__all__ = ["distributions", "nn", "optim", "utils"]
 
 _methods.install()
 

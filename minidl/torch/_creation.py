@@ -60,6 +60,10 @@ def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, dtype: Any = None,
     return (mean + std * md.randn(shape, dtype, device)).detach()
 
 
+def _pairs(indices: Any, device: str | None) -> Tensor:
+    return md.tensor(np.stack(indices), "int64", device)
+
+
 def like(make: Callable[..., Tensor], with_shape: bool) -> Callable[..., Tensor]:
     """`make`, with the dtype and device, and perhaps the shape, of a tensor that is given first."""
 
@@ -107,3 +111,6 @@ CREATORS |= {"arange": arange, "linspace": md.linspace, "eye": md.eye, "normal":
 CREATORS |= {name: getattr(md, name) for name in ("zeros_like", "ones_like", "rand_like", "randn_like")}
 CREATORS |= {"empty_like": md.zeros_like, "full_like": like(md.full, True)}
 CREATORS["randint_like"] = like(lambda shape, *bounds, **named: randint(*bounds, shape, **named), True)
+CREATORS["scalar_tensor"] = lambda value, dtype="float32", device=None: md.full((), value, dtype, device)
+CREATORS["triu_indices"] = lambda row, col, offset=0, device=None: _pairs(np.triu_indices(row, offset, col), device)
+CREATORS["tril_indices"] = lambda row, col, offset=0, device=None: _pairs(np.tril_indices(row, offset, col), device)

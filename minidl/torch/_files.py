@@ -18,7 +18,8 @@ class _Whole(NamedTuple):
     def state_dict(self) -> Any:
         return self.value
 
-    load_state_dict = None
+    def load_state_dict(self, saved: Any) -> None:
+        """Never called, but `md.save` asks for it."""
 
 
 def save(obj: Any, f: Any) -> None:

@@ -240,9 +240,9 @@ def _add_product(x: Tensor, first: Tensor, second: Tensor, beta: float = 1, alph
     return alpha * (first @ second) + beta * x if beta else alpha * (first @ second)
 
 
-_SAME = """abs acos allclose atan2 bernoulli bincount broadcast_to cdist ceil chunk clip cos cosine_similarity cumsum erf
-exp expm1 flip floor index_add isclose isfinite isinf isnan log log1p masked_fill maximum minimum multinomial nan_to_num
-repeat_interleave roll round rsqrt scatter_add sigmoid sign sin sqrt tanh tril triu unbind"""
+_SAME = """abs acos allclose atan2 bernoulli bincount broadcast_to cdist ceil chunk clip cos cosine_similarity cumsum
+erf exp expm1 flip floor index_add isclose isfinite isinf isnan log log1p masked_fill maximum minimum multinomial
+nan_to_num repeat_interleave roll round rsqrt scatter_add sigmoid sign sin sqrt tanh tril triu unbind"""
 _OPERATORS = "eq ne lt le gt ge mul neg pow matmul"
 _SPELLED: dict[str, Callable[..., Any]] = {
     "add": lambda x, other, alpha=1: x + (other if type(alpha) is int and alpha == 1 else alpha * other),
@@ -334,6 +334,7 @@ NOT_METHODS: dict[str, Callable[..., Any]] = {
     "where": _where,
     "einsum": lambda equation, *operands: md.einsum(equation, *_unpacked(operands)),
     "meshgrid": lambda *vectors, indexing=None: md.meshgrid(*_unpacked(vectors), indexing=indexing or "ij"),
+    "cartesian_prod": lambda *vectors: md.stack(md.meshgrid(*vectors), -1).flatten(0, -2),
     "broadcast_tensors": broadcast_tensors,
     "searchsorted": md.searchsorted,
     "bucketize": lambda x, boundaries, right=False: md.searchsorted(boundaries, x, right),

@@ -146,8 +146,8 @@ def _strides(x: Tensor, memory_format: str) -> layout.Shape:
     return (layout.channels_last if memory_format.startswith("channels_last") else layout.dense_strides)(x.shape)
 
 
-# For each copy that `view` had to make, the elements that it stands for, and the same elements in the copy.
-_originals: WeakKeyDictionary[Buffer, tuple[Array, Any]] = WeakKeyDictionary()
+# For each copy that `view` had to make, the elements that it stands for.
+_originals: WeakKeyDictionary[Buffer, Array] = WeakKeyDictionary()
 
 
 def _view(x: Tensor, *shape: Any) -> Tensor:
@@ -156,7 +156,7 @@ def _view(x: Tensor, *shape: Any) -> Tensor:
     result = x.reshape(sizes_of(shape))
     # Convolutions' weights and results lie channels-last, so PyTorch's view of them may be a copy here.
     if result.data.buffer is not x.data.buffer and not is_tracked(x):
-        _originals[result.data.buffer] = x.data, (x.shape, layout.dense_strides(x.shape))
+        _originals[result.data.buffer] = x.data
     return result
 
 
@@ -164,8 +164,8 @@ def _writing_through(write: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(write)
     def method(x: Tensor, *args: Any) -> None:
         write(x, *args)
-        if _originals and (found := _originals.get(x.data.buffer)):
-            found[0].set(x.data.restride(*found[1], -x.data.offset))
+        if _originals and (original := _originals.get(x.data.buffer)) is not None:
+            original.set(x.data.restride(original.shape, layout.dense_strides(original.shape), -x.data.offset))
 
     return method
 
@@ -266,7 +266,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_type, dtype=dtype) for name, dtype in _types.CONVERSIONS.items()},
     "zero_": lambda x: x.copy_(0),
     "fill_": lambda x, value: x.copy_(value),
-    "fill_diagonal_": lambda x, value: x.masked_fill_(md.eye(*x.shape, dtype="bool", device=x.device), value),
+    "fill_diagonal_": lambda x, value: x.masked_fill_(md.eye(len(x), x.shape[1], dtype="bool", device=x.device), value),
     "normal_": lambda x, mean=0.0, std=1.0: x.copy_(init.normal_(md.zeros_like(x), mean, std)),
     "uniform_": lambda x, a=0.0, b=1.0: x.copy_(init.uniform_(md.zeros_like(x), a, b)),
     "bernoulli_": lambda x, p=0.5: x.copy_(md.bernoulli(md.zeros(x.shape, device=x.device) + p)),
@@ -283,10 +283,10 @@ _PROPERTIES: dict[str, Callable[[Tensor], Any]] = {
     "layout": lambda x: "strided",
     **dict.fromkeys(("is_sparse", "is_meta", "is_nested"), lambda x: False),
 }
-_IN_PLACE = """abs acos add addcdiv addcmul addmm atan ceil clamp clamp_max clamp_min clip cos cumsum div eq erf erfinv exp
-floor fmod ge gt index_add index_copy index_fill index_put le lerp log log1p log2 logical_and logical_not logical_or lt
-masked_fill mul nan_to_num ne neg pow reciprocal relu remainder round rsqrt scatter scatter_add sigmoid sign sin sqrt
-square sub tanh tril triu trunc"""
+_IN_PLACE = """abs acos add addcdiv addcmul addmm atan bitwise_and bitwise_or ceil clamp clamp_max clamp_min clip cos
+cumsum div eq erf erfinv exp expm1 floor fmod ge gt index_add index_copy index_fill index_put le lerp log log1p log2
+logical_and logical_not logical_or lt masked_fill mul nan_to_num ne neg pow reciprocal relu remainder round rsqrt
+scatter scatter_add sigmoid sign sin sqrt square sub tanh tril triu trunc"""
 _UNSUPPORTED = "as_strided resize_ resize_as_ set_ storage to_sparse masked_scatter scatter_reduce real imag"
 _UNSUPPORTED += " masked_scatter_ scatter_reduce_ inverse det svd cholesky cummax cummin mode quantile histc renorm"
 

@@ -73,6 +73,11 @@ def _assert(condition: Any, message: str) -> None:
     assert condition, message
 
 
+def download(url: str, *args: Any, **named: Any) -> Any:
+    """Model files import this whether or not they call it."""
+    raise NotImplementedError(f"minidl downloads nothing. Fetch {url}, convert it to safetensors, and use torch.load.")
+
+
 class _Products:
     @property
     def allow_tf32(self) -> bool:
@@ -130,11 +135,15 @@ publish("minidl.torch.backends.cuda", matmul=_Products(), sdp_kernel=lambda **ke
 publish("minidl.torch.backends.cudnn", is_available=_has_gpu, enabled=True, benchmark=True, deterministic=True)
 publish(
     "minidl.torch.jit",
-    **dict.fromkeys(("script", "ignore", "unused", "export", "interface", "_overload_method"), _unchanged),
+    **dict.fromkeys(("script", "ignore", "unused", "export", "_script_if_tracing", "_overload_method"), _unchanged),
     **dict.fromkeys(("is_scripting", "is_tracing"), lambda: False),
     annotate=lambda kind, value: value,
     Final=typing.Final,
 )
+publish(
+    "minidl.torch.jit.annotations", **{name: getattr(typing, name) for name in ("Dict", "List", "Optional", "Tuple")}
+)
+publish("minidl.torch.hub", load_state_dict_from_url=download)
 publish("minidl.torch.compiler", disable=_unchanged, is_compiling=lambda: False)
 publish("minidl.torch.fx", wrap=lambda function: function)
 # Model files ask whether they run in many processes. Those that do start them need minidl.distributed.

@@ -23,7 +23,6 @@ _SWITCHES = {"requires_grad", "create_graph", "scale_grad_by_freq", "differentia
 _SWITCHES |= {"assign", "keep_vars", "is_grads_batched", "out_int32", "amsgrad"}
 
 _NEAREST = {
-    "distributions": "multinomial, bernoulli or randn to draw, and log_softmax for log-probabilities",
     "distributed": "minidl.distributed",
     "DistributedDataParallel": "minidl.distributed.average_gradients",
     "DistributedSampler": "minidl.Trainer with a group",
@@ -114,7 +113,7 @@ def unsupported(owner: str, name: str, names: Iterable[str]) -> AttributeError:
 
 
 def publish(module_name: str, /, **names: Any) -> Any:
-    """Add `names` to a module, which is made if it has no file, and have it say what to use for a name that it lacks."""
+    """Add `names` to a module, which is made if it has no file, and have it say what to use for those it lacks."""
     module = sys.modules.setdefault(module_name, ModuleType(module_name))
     members = vars(module)
     members.update(names)

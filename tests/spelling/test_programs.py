@@ -1,6 +1,8 @@
 """Whole programs with only their imports changed; files, loaders and errors; and both spellings side by side."""
 
 import copy
+import inspect
+import operator
 import pickle
 import re
 import subprocess
@@ -148,6 +150,26 @@ def test_a_file_in_minidls_spelling_keeps_its_meanings():
     assert [one.item() for one in numbers] == [1, 3, 2] and not isinstance(array, md.Tensor)
     x = md.tensor([1.0, 3.0])
     assert (x.var(axis=0).item(), x.var(dim=0).item(), x.size + 1, x.size(0)) == (1, 2, 3, 2)
+
+
+def test_positional_arguments_mean_what_they_do_in_pytorch():
+    def positional(function):
+        try:
+            listed = inspect.signature(function).parameters.values()
+        except ValueError:  # It is written in C++.
+            return []
+        return [(one.name, one.default) for one in listed if one.kind is one.POSITIONAL_OR_KEYWORD]
+
+    different = []
+    for path in ("nn", "nn.functional", "nn.init", "optim", "optim.lr_scheduler", "utils.data"):
+        ours, theirs = map(operator.attrgetter(path), (torch, pytorch))
+        for name in (name for name in ours.__all__ if callable(getattr(theirs, name, None))):
+            pairs = zip(positional(getattr(ours, name)), positional(getattr(theirs, name)))
+            optional = [(mine, other) for mine, other in pairs if other[1] is not inspect.Parameter.empty]
+            different += [(name, mine[0]) for mine, other in optional if mine != other]
+    # These have another way to write the same default, but for Parameter, which needs its data.
+    layers = [(f"Transformer{kind}", "activation") for kind in ("", "DecoderLayer", "EncoderLayer")]
+    assert different == [("Parameter", "data"), *layers, ("random_split", "generator")]
 
 
 def test_it_never_imports_pytorch():

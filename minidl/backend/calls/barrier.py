@@ -1,15 +1,17 @@
-"""A call that does nothing, for the compiler to stop at."""
+"""A copy that the compiler cannot see through."""
 
 from dataclasses import dataclass
 
 from minidl.backend.core.call import Call
+from minidl.backend.core.compute import compute, identity
 
 
 @dataclass(frozen=True, eq=False)
 class Barrier(Call):
-    """(x,) -> (x,): claims to change `x`, so that work on it is neither shared with earlier work nor done earlier."""
+    """(x,) -> (copy,). Work on the copy is neither shared with earlier work on `x` nor done earlier."""
 
     pure = False
 
     def lower(self) -> None:
-        """Launch nothing."""
+        """One plain copy."""
+        compute(identity, *self.inputs, out=self.outputs)

@@ -1,5 +1,7 @@
 """`torch.nn`: minidl's layers, with subclasses for the few whose arguments or behaviour differ."""
 
+import contextlib
+import enum
 import inspect
 from typing import Any
 
@@ -92,6 +94,11 @@ _LAYERS |= {
 
 publish(__name__, **_LAYERS)
 publish(f"{__name__}.parameter", Parameter=modules.Parameter)
+publish(
+    f"{__name__}.attention",  # minidl chooses the kernel itself.
+    SDPBackend=enum.Enum("SDPBackend", "MATH FLASH_ATTENTION EFFICIENT_ATTENTION CUDNN_ATTENTION"),
+    sdpa_kernel=lambda backends, set_priority=False: contextlib.nullcontext(),
+)
 publish(f"{__name__}.parallel", DataParallel=DataParallel)
 publish(f"{__name__}.common_types", **{f"_size_{rank}_t": int | tuple[int, ...] for rank in (1, 2, 3, "any")})
 publish(f"{__name__}.modules", **_LAYERS)
@@ -99,16 +106,6 @@ publish(f"{__name__}.modules.utils", _ntuple=_repeated, _single=_repeated(1), _p
 # Programs import layers, and their base classes, from the files in which PyTorch happens to define them.
 _BASES = {"_BatchNorm": normalization._BatchNorm, "_InstanceNorm": normalization._InstanceNorm}
 _BASES |= {"_ConvNd": convolution._Filters}  # type: ignore[dict-item]
-for _file in [
-    "activation",
-    "batchnorm",
-    "container",
-    "conv",
-    "dropout",
-    "instancenorm",
-    "linear",
-    "loss",
-    "module",
-    "normalization",
-]:
+_FILES = "activation batchnorm container conv dropout instancenorm linear loss module normalization rnn transformer"
+for _file in _FILES.split():
     publish(f"{__name__}.modules.{_file}", **_LAYERS, **_BASES)

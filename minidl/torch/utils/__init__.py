@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import minidl as md
+from minidl.torch._runtime import download
 from minidl.torch._spelling import publish
 from minidl.torch.utils import data
 
@@ -30,4 +31,5 @@ def _checkpoint_sequential(functions: Iterable[Callable[[Any], Any]], segments: 
 
 
 publish(f"{__name__}.checkpoint", checkpoint=_checkpoint, checkpoint_sequential=_checkpoint_sequential)
+publish(f"{__name__}.model_zoo", load_url=download)
 publish(__name__)

@@ -154,9 +154,9 @@ class BatchSampler(Sampler[list[int]]):
     """Lists of `batch_size` of what `sampler` gives."""
 
     def __init__(self, sampler: Any, batch_size: int, drop_last: bool) -> None:
-        if not isinstance(batch_size, numbers.Integral) or batch_size < 1:
+        if not hasattr(batch_size, "__index__") or batch_size < 1:
             raise ValueError(f"batch_size must be a whole number above 0 but is {batch_size!r}.")
-        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+        self.sampler, self.batch_size, self.drop_last = sampler, int(batch_size), drop_last
 
     def __iter__(self) -> Iterator[list[Any]]:
         stream, least = iter(self.sampler), self.batch_size if self.drop_last else 1
