@@ -12,6 +12,7 @@ import minidl as md
 from minidl.backend.core import dtypes, layout
 from minidl.torch import (
     _autograd,
+    _combining,
     _creation,
     _files,
     _functions,
@@ -30,7 +31,7 @@ __all__ = ["distributions", "nn", "optim", "utils"]
 
 _methods.install()
 
-_FUNCTIONS: dict[str, Any] = _functions.FUNCTIONS | _functions.NOT_METHODS | _creation.CREATORS
+_FUNCTIONS: dict[str, Any] = _functions.FUNCTIONS | _combining.NOT_METHODS | _creation.CREATORS
 _FUNCTIONS |= {name: _methods.RELEASED[name] for name in _methods.SHARED}
 _OF_LAYERS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d layer_norm max_pool2d selu relu_"
 
@@ -55,7 +56,7 @@ publish(
     save=_files.save,
     load=_files.load,
 )
-publish(f"{__name__}.linalg", **{name: adapted(one) for name, one in _functions.LINALG.items()})
+publish(f"{__name__}.linalg", **{name: adapted(one) for name, one in _combining.LINALG.items()})
 publish(
     f"{__name__}.special",
     expit=adapted(md.sigmoid),

@@ -1,6 +1,5 @@
 """PyTorch's functions of a tensor, which are its methods too: other names, argument orders and results for minidl's."""
 
-import functools
 import itertools
 import math
 import operator
@@ -303,55 +302,3 @@ def broadcast_tensors(*tensors: Tensor) -> list[Tensor]:
     """The tensors, each in the shape of all."""
     shape = layout.broadcast_shapes(*(one.shape for one in tensors))
     return [_expand(one, shape) for one in tensors]
-
-
-def _cat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """PyTorch lets an empty vector be joined to anything."""
-    return md.concatenate([one for one in tensors if getattr(one, "shape", None) != (0,)] or tensors, axis)
-
-
-def _where(condition: Tensor, *choices: Any) -> Any:
-    return md.where(condition, *choices) if choices else _nonzero(condition, as_tuple=True)
-
-
-def _unpacked(arguments: tuple[Any, ...]) -> Any:
-    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
-
-
-def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., Any]:
-    @functools.wraps(spread)
-    def both(x: Tensor, axis: Any = None, unbiased: bool = True, keepdims: bool = False, correction: Any = None) -> Any:
-        return spread(x, axis, unbiased, keepdims, correction), x.mean(None if type(axis) is bool else axis, keepdims)
-
-    return both
-
-
-NOT_METHODS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
-    "stack": md.stack,
-    "hstack": lambda tensors: _cat(tensors, int(tensors[0].ndim > 1)),
-    "vstack": lambda tensors: _cat([one if one.ndim > 1 else one.reshape(1, -1) for one in tensors]),
-    "where": _where,
-    "einsum": lambda equation, *operands: md.einsum(equation, *_unpacked(operands)),
-    "meshgrid": lambda *vectors, indexing=None: md.meshgrid(*_unpacked(vectors), indexing=indexing or "ij"),
-    "cartesian_prod": lambda *vectors: md.stack(md.meshgrid(*vectors), -1).flatten(0, -2),
-    "broadcast_tensors": broadcast_tensors,
-    "searchsorted": md.searchsorted,
-    "bucketize": lambda x, boundaries, right=False: md.searchsorted(boundaries, x, right),
-    "var_mean": _with_mean(_var),
-    "std_mean": _with_mean(_std),
-    "is_tensor": lambda value: isinstance(value, Tensor),
-}
-
-
-def _vector_norm(x: Tensor, ord: Any = 2, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _norm(x, ord, axis, keepdims)
-
-
-def _any_norm(x: Tensor, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    if ord not in (None, "fro") and len(layout.as_axes(axis, x.ndim)) > 1:
-        raise NotImplementedError(f"minidl has no matrix norm of order {ord}. The nearest is linalg.vector_norm.")
-    return _norm(x, ord, axis, keepdims)
-
-
-LINALG: dict[str, Callable[..., Any]] = {"norm": _any_norm, "vector_norm": _vector_norm, "matmul": operator.matmul}

@@ -46,23 +46,8 @@ SHARED = [
     "clone",
     "detach",
 ]
-_REPLACED = [
-    "max",
-    "min",
-    "var",
-    "std",
-    "squeeze",
-    "to",
-    "copy_",
-    "backward",
-    "__init__",
-    "__getitem__",
-    "__setitem__",
-    "_assign",
-    "data",
-    "device",
-]
-RELEASED = {name: getattr(Tensor, name) for name in (*SHARED, *_REPLACED)}
+RELEASED = {name: getattr(Tensor, name) for name in dir(Tensor)}
+_TRANSPOSE = adapted(FUNCTIONS["transpose"])
 _TYPES = {f"torch.{name}": kind for name, kind in tensor_types(None).items()}
 _TYPES |= {f"torch.cuda.{name}": kind for name, kind in tensor_types("cuda").items()}
 
@@ -203,6 +188,12 @@ def _squeeze(x: Tensor, axis: Any = None, *more: int, dim: Any = None) -> Tensor
     return FUNCTIONS["squeeze"](x, (axis, *more) if more else axis if dim is None else dim)
 
 
+def _transpose(x: Tensor, *axes: int, **named: int) -> Tensor:
+    if not named and caller_spelling() == "minidl":
+        RELEASED["transpose"](x, *axes)  # Raises, since such a file may mean NumPy's.
+    return _TRANSPOSE(x, *axes, **named)
+
+
 def _set_data(x: Tensor, value: Any) -> None:
     array = value.data if isinstance(value, Tensor) else value
     if recording.current.recorder is None or (array.shape, array.dtype) != (x.shape, x.dtype):
@@ -260,6 +251,8 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "type_as": lambda x, other: _to(x, other),
     "cpu": lambda x: _to(x, "cpu"),
     "cuda": lambda x, device=None: x if device is None and x.device != "cpu" else _to(x, "cuda", device),
+    "numpy": lambda x, force=False: x.data.get(),
+    "__contains__": lambda x, value: bool((x == value).any()),
     "pin_memory": lambda x: x,
     "new": like(legacy, False),
     **{f"new_{name}": like(CREATORS[name], False) for name in ("zeros", "ones", "empty", "full", "tensor")},
@@ -314,4 +307,4 @@ def install() -> None:
     members["data"] = property(lambda x: x._data if caller_spelling() == "minidl" else x.detach(), _set_data)
     name_of = RELEASED["device"].fget
     members["device"] = property(lambda x: name_of(x) if called_by_minidl() else _types.device(name_of(x)))
-    extend(Tensor, members)
+    extend(Tensor, members | {"transpose": _transpose})

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch as pytorch
+from compiler.twice import as_eager, batch, training
 from oracle import assert_close, normal
 
 import minidl as md
@@ -52,6 +53,17 @@ def test_the_trainer_and_files_take_its_models(device, tmp_path):
     assert losses[-1] < losses[0] / 2
     md.save(tmp_path / "model.h5", model)
     assert_close(torch.load(tmp_path / "model.h5")["head.weight"], model.head.weight)
+
+
+def test_normalised_weights_and_in_place_layers_train_in_one_recording(device):
+    def scenario(compile):
+        norms = nn.utils.spectral_norm(nn.Linear(4, 8)), nn.utils.weight_norm(nn.Linear(8, 3))
+        model = nn.Sequential(norms[0], nn.Hardswish(inplace=True), norms[1])
+        step = compile(training(model)[0])
+        for _ in range(5):
+            yield step(*batch()), *model.state_dict().values()
+
+    assert as_eager(scenario) == 1
 
 
 def test_a_saved_run_comes_back_as_tensors(device, tmp_path):
@@ -106,7 +118,7 @@ def test_shuffling_covers_every_sample_and_follows_its_generator(device):
         loaders = [
             data.DataLoader(part, 4, shuffle=True, generator=generator) for part in (*parts, parts[0] + parts[1])
         ]
-        return [torch.cat([batch for (batch,) in loader]).tolist() for loader in loaders]
+        return [torch.cat([rows for (rows,) in loader]).tolist() for loader in loaders]
 
     train, test, both = passes(1)
     assert len(train) == 15 and sorted(train + test) == sorted(both) == list(range(21))

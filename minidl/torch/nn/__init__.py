@@ -47,6 +47,13 @@ class LogSoftmax(modules.LogSoftmax):
         return x.log_softmax(implicit_axis(x, self.dim))  # type: ignore[attr-defined]
 
 
+class Softmax2d(modules.Softmax):
+    """The softmax over the channels of an image."""
+
+    def __init__(self) -> None:
+        super().__init__(-3)
+
+
 class Bilinear(modules.Linear):
     """x1ᵀ · weight[i] · x2 + bias[i] for each output i."""
 
@@ -81,12 +88,14 @@ _OWN = ("RBM", "Clip", "CosineLinear", "Penalty")
 _LAYERS = {name: one for name, one in exported(modules).items() if isinstance(one, type) and name not in _OWN}
 _LAYERS |= {name: _writing(one) for name, one in _LAYERS.items() if "inplace" in inspect.signature(one).parameters}
 _LAYERS |= {name: adapted_class(_LAYERS[name], __name__) for name in ("Embedding", "EmbeddingBag")}
-_LAYERS |= {one.__name__: one for one in (Softmax, LogSoftmax, Bilinear, DataParallel)} | LOSSES
+_LAYERS |= {one.__name__: one for one in (Softmax, LogSoftmax, Softmax2d, Bilinear, DataParallel)} | LOSSES
 _LAYERS |= {
     name: layer_of(name, getattr(functional, function), inputs, __name__)
     for name, function, inputs in [
         ("UpsamplingNearest2d", "upsample_nearest", 1),
         ("UpsamplingBilinear2d", "upsample_bilinear", 1),
+        ("Threshold", "threshold", 1),
+        ("Dropout2d", "dropout2d", 1),
         ("CosineSimilarity", "cosine_similarity", 2),
         ("PairwiseDistance", "pairwise_distance", 2),
     ]

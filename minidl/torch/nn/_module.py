@@ -32,6 +32,10 @@ def _with_prefix(name: str) -> Callable[..., Iterator[tuple[str, Any]]]:
     return named
 
 
+def _state_dict(module: Module, *, prefix: str = "") -> dict[str, Any]:
+    return {prefix + key: one for key, one in _RELEASED["state_dict"](module).items()}
+
+
 def _member(module: Module, target: str) -> Any:
     path, _, name = target.rpartition(".")
     return getattr(module.get_submodule(path), name)
@@ -58,7 +62,8 @@ def install() -> None:
         "cuda": lambda module, device=None: _to(module, "cuda", device),
         **{name: _converting(CONVERSIONS[name]) for name in ("half", "bfloat16", "float", "double")},
         **{name: _with_prefix(name) for name in ("named_parameters", "named_buffers", "named_modules")},
-        **{name: adapted(_RELEASED[name]) for name in ("state_dict", "load_state_dict")},
+        "state_dict": adapted(_state_dict),
+        "load_state_dict": adapted(_RELEASED["load_state_dict"]),
         **dict.fromkeys(("get_parameter", "get_buffer"), _member),
         "register_module": Module.add_module,
         "register_backward_hook": Module.register_full_backward_hook,

@@ -62,8 +62,33 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     return product if bias is None else product + bias
 
 
+def threshold(x: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    """`value` where x <= threshold, else x."""
+    return md.masked_fill(x, x <= threshold, value)
+
+
+def dropout2d(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Drops whole channels of (N, C, H, W), or of (N, C, L)."""
+    return (functional.dropout1d if x.ndim == 3 else functional.dropout2d)(x, p, training)
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The rows of `weight` at `input`. `max_norm` and `scale_grad_by_freq` are refused."""
+    lacking = {"max_norm": max_norm, "scale_grad_by_freq": scale_grad_by_freq}
+    return adapted(functional.embedding)(input, weight, padding_idx, sparse=sparse, **lacking)
+
+
 _OWN = ("clip", "cosine_linear", "penalty", "sample_sigmoid")
 _NAMES = {name: one for name, one in exported(functional).items() if name not in _OWN}
+_NAMES |= {one.__name__: one for one in (threshold, dropout2d, embedding)}
 _NAMES |= {name: in_place(one, name) for name, one in _NAMES.items() if "inplace" in inspect.signature(one).parameters}
 _NAMES |= {f"{name}_": functools.partial(_NAMES[name], inplace=True) for name in ("relu", "leaky_relu", "elu")}
 _NAMES |= {name: FUNCTIONS[name] for name in ("softmax", "log_softmax")} | LOSS_FUNCTIONS
