@@ -225,6 +225,7 @@ class Reach:
         Of minidl's own classes only `forward` is guarded, which programs patch.
         """
         members: dict[str, Any] = {}
+        forward = getattr(kind, "forward", MISSING) if "forward" in read else MISSING
         for base in reversed(kind.__mro__[:-1]):
             table, source = self._seen.setdefault((id(base), "members"), vars(base)), origin(base.__module__)
             members.update(table)
@@ -240,7 +241,7 @@ class Reach:
                 if source is Origin.MINIDL and isinstance(member, property) and name in self.names.lines:
                     fields = getattr(getattr(member.fget, "__code__", None), "co_names", ())
                     self._mention(fields, self.names.lines[name])
-                elif (source is Origin.USER and (wanted or ran)) or (name == "forward" and name in read):
+                elif (source is Origin.USER and (wanted or ran)) or (name == "forward" and member is forward):
                     self._entry(table, name, self._member(path, name, True))
                 elif (wanted or name[:2] == "__") and isinstance(member, (types.FunctionType, *_WRAPPERS)):
                     self._waiting.append((member, self._member(path, name, False)))
