@@ -6,7 +6,9 @@ pass that is dropped takes them with it, and `no_grad` keeps none.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -35,14 +37,27 @@ class Kept:
             self.pairs = [(one, copy) for one, (_, _, copy) in zip(statistics, copies, strict=True)]
 
     def hang(self, edge: Edge | None) -> None:
-        """Leave them with the entry that `edge` leads to, if any."""
+        """Leave them with the entry that `edge` leads to; if there is none, with the `gathering` block, if any."""
         if self.pairs and edge is not None:
             edge[0].kept += (self,)
             waiting.add(self)
+        elif self.pairs:
+            _loose.get([]).append(self)
 
 
 waiting: WeakSet[Kept] = WeakSet()  # Those that no backward pass has reached yet.
 _journals: WeakSet[Journal] = WeakSet()
+_loose: ContextVar[list[Kept]] = ContextVar("loose")
+
+
+@contextmanager
+def gathering() -> Iterator[list[Kept]]:
+    """Collects what layers off the tape keep, for code that knows the loss to which they belong."""
+    token = _loose.set([])
+    try:
+        yield _loose.get()
+    finally:
+        _loose.reset(token)
 
 
 def behind(edges: Iterable[Edge | None]) -> list[Kept]:

@@ -47,7 +47,8 @@ class Column:
     def expect(self, trained: Mapping[str, tuple[Any, ...]]) -> None:
         """Raise if it is a frame with other columns than the one in training. A model sees only their places."""
         wanted = trained.get(self.name, self.fields)
-        if self.fields != wanted and (all(map(_are_names, (self.fields, wanted))) or {*self.fields} == {*wanted}):
+        mine, theirs = ([str(name).strip().casefold() for name in names] for names in (self.fields, wanted))
+        if mine != theirs and (all(map(_are_names, (self.fields, wanted))) or {*mine} == {*theirs}):
             raise ValueError(
                 f"{self.name} has the columns {list(self.fields)}, but in training their order is {list(wanted)}. "
                 "Take those, in that order: frame[training_frame.columns]."

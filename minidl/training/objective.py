@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from minidl.autograd.modes import autocast, no_grad
+from minidl.autograd.undoing import gathering
 from minidl.backend.core import dtypes
 from minidl.backend.core.array import Array
 from minidl.costs.reports import Report, listening
@@ -71,13 +72,15 @@ def measure(learner: Learner, x: Any, y: Any, needs_prediction: bool) -> Outcome
     pairs: list[tuple[Any, Any]] = []
     token = shown.set(pairs)
     try:
-        with autocast(learner.precision), listening() as reports:
+        with autocast(learner.precision), listening() as reports, gathering() as loose:
             loss = learner.loss(x, y)
     finally:
         shown.reset(token)
     if not isinstance(loss, Tensor) or loss.size != 1:
         found = f"has the shape {loss.shape}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
         raise ValueError(f'Trainer needs a tensor of one number as the loss, but it {found}. Use reduction="mean".')
+    for kept in loose:
+        kept.hang(loss._edge)
     if needs_prediction and not pairs:
         with no_grad(), autocast(learner.precision), in_mode(False, learner.model):
             pairs.append((call(learner.model, x), y))

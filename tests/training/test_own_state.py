@@ -64,6 +64,15 @@ def test_an_overflow_leaves_the_statistics_of_a_detached_network(device):
     assert (maker.num_batches_tracked.item(), judge.num_batches_tracked.item(), judge.running_mean.item()) == (2, 0, 0)
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_trainers_overflow_also_undoes_layers_that_get_no_gradient(device, compiles):
+    model = nn.Sequential(nn.BatchNorm1d(1, affine=False), nn.Linear(1, 2))
+    trainer = md.Trainer(model, costs.CrossEntropy(), optim.SGD(model.parameters()), "float16", compile=compiles)
+    trainer.scaler = optim.LossScaler(2.0**40)
+    trainer.fit([[4.0], [6.0]], [0, 1], epochs=3)
+    assert (model[0].running_mean.item(), model[0].num_batches_tracked.item()) == (0, 0)
+
+
 def test_threads_may_share_a_trainer_to_predict_and_evaluate(device):
     model = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.5), nn.Linear(4, 3))
     trainers = [md.Trainer(model, costs.CrossEntropy(), compile=compiles) for compiles in (True, False)]

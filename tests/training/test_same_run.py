@@ -275,6 +275,7 @@ def test_other_columns_than_in_training_are_refused(device, dtype, batched):
     other = frame.set_axis(["id", "age"], axis=1)
     with pytest.raises(ValueError, match=r"\['id', 'age'\].*\['age', 'dose'\]"):
         trainer.predict([(other,)] if batched else other)
+    assert trainer.predict(frame.set_axis(["Age", " dose"], axis=1)).tolist() == trainer.predict(frame).tolist()
     assert trainer.predict(frame).tolist() == trainer.predict(pd.DataFrame(np.rint(X * 9))).tolist()
 
 
