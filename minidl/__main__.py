@@ -8,6 +8,7 @@ from importlib import metadata
 
 import minidl
 from minidl.backend import cache
+from minidl.backend.cpu import choice
 from minidl.backend.cuda import compiler, driver_present, open_device
 
 _REQUIRED = ("numpy", "ml_dtypes", "scipy", "h5py", "safetensors", "tqdm", "platformdirs", "llvmlite")
@@ -49,6 +50,16 @@ def _device() -> str:
         return str(error)
 
 
+def _cpu() -> str:
+    try:
+        machine = choice.native_code().machine()
+    except (ImportError, OSError) as error:
+        return f"llvmlite cannot be loaded ({error}). {_fix('.')}"
+    if machine is None:
+        return "NumPy interprets all work, since machine code needs x86-64 with AVX2, or 64-bit Arm."
+    return f"{machine.processor}, {8 * machine.vector_bytes}-bit vectors, {machine.threads} threads"
+
+
 def _gpu() -> dict[str, str]:
     if not driver_present():
         return {"GPU": "none is visible. If there is an NVIDIA GPU, check nvidia-smi and CUDA_VISIBLE_DEVICES."}
@@ -70,7 +81,7 @@ def _gpu() -> dict[str, str]:
 
 def _cache() -> str:
     folder = cache.directory()
-    kernels, choices = list(folder.glob("*.cubin")), list(folder.glob("*.choice"))
+    kernels, choices = [*folder.glob("*.cubin"), *folder.glob("*.o")], list(folder.glob("*.choice"))
     size = sum(path.stat().st_size for path in kernels + choices)
     line = f"{folder}: {len(kernels)} kernels, {len(choices)} tuning choices, {size / 2**20:.1f} MiB"
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
@@ -86,6 +97,7 @@ def main() -> None:
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "Packages": _packages(_REQUIRED, "."),
         "Device": _device(),
+        "CPU": _cpu(),
         **_gpu(),
         "Cache": _cache(),
         **{f"[{extra}]": _packages(names, f".[{extra}]") for extra, names in _EXTRAS.items()},

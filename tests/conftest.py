@@ -9,8 +9,10 @@ import pytest
 
 import minidl as md
 from minidl.backend import cuda, devices
+from minidl.backend.cpu import choice
 
 WANTED = os.environ.get("MINIDL_DEVICE", "")
+choice.LEAST_PLANNED = choice.LEAST_EAGER  # Tests run a step too few times to repay its machine code.
 
 
 def _use(name):

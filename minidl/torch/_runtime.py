@@ -8,6 +8,7 @@ from typing import Any
 import minidl as md
 from minidl.autograd.modes import modes, setting
 from minidl.backend.core import dtypes
+from minidl.backend.devices import cpu
 from minidl.torch._creation import tensor_types
 from minidl.torch._spelling import publish
 from minidl.torch._types import DefaultGenerator, as_device, as_dtype, device
@@ -102,7 +103,8 @@ SETTINGS: dict[str, Any] = {
     "set_float32_matmul_precision": lambda precision: md.allow_tf32(precision != "highest"),
     "compile": _unchanged,  # md.compile wraps a whole step, and its results have no gradients.
     "_assert": _assert,
-    **dict.fromkeys(("use_deterministic_algorithms", "set_num_threads", "set_printoptions"), _nothing),
+    "set_num_threads": cpu.limit_threads,
+    **dict.fromkeys(("use_deterministic_algorithms", "set_printoptions"), _nothing),
 }
 _MIXED = {"GradScaler": GradScaler, "custom_fwd": _unchanged, "custom_bwd": _unchanged}
 _ABSENT = SimpleNamespace(is_available=lambda: False, is_built=lambda: False)

@@ -15,8 +15,9 @@ from minidl.backend.core.primitives import cost_of
 MODES = ("auto", "native", "blas", "numpy")
 # Apple's BLAS has matrix units that generated code cannot reach.
 mode = os.environ.get("MINIDL_CPU") or ("blas" if sys.platform == "darwin" else "auto")
-LEAST_EAGER = LEAST_PLANNED = 2**18  # Operations on elements. NumPy does so many in about a tenth of a millisecond.
-_PRODUCTS_PER_OPERATION = 4
+# In operations on elements. NumPy does the first in about a tenth of a millisecond, and a hundred times that pays for
+# a compilation. A plan is there to be run often, so only toys stay with the interpreter.
+LEAST_EAGER, LEAST_PLANNED = 2**18, 2**12
 
 
 @functools.cache
@@ -58,7 +59,7 @@ def operations(work: Work) -> int:
         return cache[operations]
     if isinstance(work, Fused):
         return operations(work.call) + operations(work.work)
-    terms = 0  # Of each element of `result`.
+    terms = 1  # Of each element of `result`.
     result = work.outputs[0]
     if isinstance(work, Convolution):
         _, weight, result = work.as_xwy(*work.operands)
@@ -67,4 +68,5 @@ def operations(work: Work) -> int:
         terms = work.inputs[1].shape[-2]
     elif isinstance(work, Recurrence):
         terms = work.inputs[0].shape[1]
-    return math.prod(result.shape) * (1 + terms // _PRODUCTS_PER_OPERATION)
+    # The BLAS would be quick on larger products too, but would start threads that spin on the pool's cores.
+    return math.prod(result.shape) * terms

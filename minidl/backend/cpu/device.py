@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -96,6 +97,12 @@ class CPUDevice(Device):
         from minidl.backend.llvm.lowering import can_fuse
 
         return choice.has_native_code(call.call) and can_fuse(call)
+
+    def limit_threads(self, count: int) -> None:
+        """Use no more than `count` threads from now on."""
+        if count < 1:
+            raise ValueError(f"The number of threads must be at least 1 but is {count}.")
+        choice.native_code().threads.limit = operator.index(count)
 
     def wait(self) -> None:
         pass

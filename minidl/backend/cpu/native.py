@@ -5,7 +5,7 @@ import functools
 import itertools
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from minidl.backend.core.call import Work
@@ -29,6 +29,13 @@ def _address(view: View) -> int:
     return address_of(view.buffer.memory) + view.offset * view.dtype.itemsize
 
 
+def _require_writable(buffers: Iterable[Buffer]) -> None:
+    """Machine code would write regardless, or die of it."""
+    for buffer in buffers:
+        if buffer.exported and not buffer.memory.flags.writeable:
+            raise ValueError("This tensor shares a read-only array, so it cannot be changed in place. Copy it first.")
+
+
 def program(work: Work) -> Program:
     """The work's machine code, compiled if need be."""
     return program_for(work, machine())
@@ -37,6 +44,7 @@ def program(work: Work) -> Program:
 def run(work: Work) -> None:
     """Do `work` now."""
     found = program(work)
+    _require_writable([view.buffer for view in work.outputs])
     scratch = aligned(found.scratch) if found.scratch else None
     operands = [_address(one) if isinstance(one, View) else word_of(one) for one in operands_of(work)]
     found.run(machine(), array.array("q", [0, 0 if scratch is None else address_of(scratch), *operands]))
@@ -52,6 +60,9 @@ class NativeReplay(Replay):
         self._plan, self._programs = plan, programs
         self._places = {buffer: (number, 0) for number, buffer in enumerate(plan.movable, 1)}
         self._places |= {buffer: (len(plan.movable) + 1, 8 * number) for number, buffer in enumerate(plan.late)}
+        written = {view.buffer for step in plan.steps for work in step for view in work.outputs}
+        _require_writable(written.difference(plan.movable))
+        self._written = [number for number, buffer in enumerate(plan.movable) if buffer in written]
         self._stretches: list[Callable[[Any], None]] = []
         for native, group in itertools.groupby(range(len(programs)), lambda step: bool(programs[step])):
             steps = list(group)
@@ -87,6 +98,7 @@ class NativeReplay(Replay):
         return base, start + operand.offset * operand.dtype.itemsize
 
     def run(self, movable: Sequence[tuple[Buffer, int]], late: Sequence[float]) -> None:
+        _require_writable([movable[number][0] for number in self._written])
         addresses = [address_of(buffer.memory) + start for buffer, start in movable]
         bases = self._bases = array.array("q", [0, *addresses, 0, *map(word_of, late)])
         bases[len(movable) + 1] = bases.buffer_info()[0] + 8 * (len(movable) + 2)

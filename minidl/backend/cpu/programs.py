@@ -20,11 +20,12 @@ from minidl.backend.llvm.jobs import Job, Machine, Nested, pieces
 from minidl.backend.llvm.lowering import jobs_for
 from minidl.backend.llvm.runtime import JobField
 
-_MOST_PROGRAMS = 4096
+_MOST_KEPT = 2**28  # Bytes, for programs that meet ever new shapes.
 _WORTH_MOVING = (
     2**15
 )  # Cycles. Any idle thread may take such a task, while a few small ones stay with the first threads.
 _programs: dict[Any, Program] = {}
+_kept = 0
 
 
 class Program(NamedTuple):
@@ -72,8 +73,10 @@ def program_for(work: Work, machine: Machine) -> Program:
     else:
         key = work.settings, *[(view.dtype, view.shape, view.element_strides) for view in work.operands]
     if (program := _programs.get((key, machine))) is None:
-        if len(_programs) >= _MOST_PROGRAMS:
+        global _kept
+        if _kept > _MOST_KEPT:
             _programs.clear()
+            _kept = 0
         operands = operands_of(work)
         buffers = [Buffer(work.outputs[0].buffer.device, 0) for _ in operands]
         views = [
@@ -85,6 +88,7 @@ def program_for(work: Work, machine: Machine) -> Program:
         else:
             blank = replace(work, inputs=tuple(views[: len(work.inputs)]), outputs=tuple(views[len(work.inputs) :]))
         program = _programs[key, machine] = _assemble(jobs_for(blank, machine), buffers, machine)
+        _kept += 2**16 + sum(table.nbytes for table in program.tables if isinstance(table, np.ndarray))
     return program
 
 

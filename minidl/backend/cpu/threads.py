@@ -22,6 +22,7 @@ from minidl.backend.llvm.runtime import LINE, PoolField, RunField
 _LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE", "LOCAL_WORLD_SIZE")
 _SLICE_CYCLES = 2**28  # After about a tenth of a second, the interpreter gets a turn to notice Ctrl-C.
+limit = sys.maxsize  # A program's own, which it may change at any time.
 _WORD = ctypes.c_int64
 _Entry = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD)
 
@@ -83,6 +84,7 @@ class Pool:
 
     def run(self, jobs: int, count: int, words: int, bases: int, threads: int, room: int) -> None:
         """Do `count` jobs, with no more than `threads` that have `room` bytes each. The rest are addresses."""
+        threads = min(threads, limit)
         helped = threads > 1 and self._busy.acquire(blocking=False)
         try:
             threads, rooms = min(threads, self._size) if helped else 1, self._rooms

@@ -68,8 +68,8 @@ def _driver(operands: int) -> str:
     for number in range(operands):
         first, between, beside = (task.words[1 + 3 * number + field] for field in range(3))
         bases[2 + number] = first + task.range(0).start * between + task.range(1).start * beside
-    with task.loop(0, count) as number:
-        job = jobs.pointer() + number * len(JobField)
+    with task.loop(0, count) as place:
+        job = jobs.pointer() + place * len(JobField)
         with task.loop(0, job[JobField.TASKS]) as own:
             task.call(task.words[0], job.address, words, bases.address, own, task.room.address + scratch)
     return task.source()

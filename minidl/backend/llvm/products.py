@@ -44,13 +44,19 @@ def size_of(axes: Axes) -> int:
     return math.prod(size for size, _ in axes)
 
 
-@functools.lru_cache(256)
 def offsets(axes: Axes) -> np.ndarray[Any, Any]:
-    """The offset for each value of an index. The memory after the table repeats its last entry."""
+    """The offset for each value of an index. The memory after the table holds `LOOK_AHEAD` entries more."""
+    (size, stride), *others = axes
+    rounded = size if others else 1 << (size - 1).bit_length()  # So that a causal attention's blocks share tables.
+    return _table(((rounded, stride), *others))[: size_of(axes)]
+
+
+@functools.lru_cache(256)
+def _table(axes: Axes) -> np.ndarray[Any, Any]:
     table = np.zeros(1, np.int64)
     for size, stride in axes:
         table = (table[:, None] + np.arange(size) * stride).ravel()
-    return np.append(table, [table[-1]] * LOOK_AHEAD)[: len(table)]
+    return np.append(table, [table[-1]] * LOOK_AHEAD)
 
 
 def run_of(axes: Axes) -> int:

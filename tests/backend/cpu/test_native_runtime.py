@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import minidl as md
+from minidl.backend import devices
 from minidl.backend.cpu import choice, compiler, threads
 from minidl.backend.llvm.ir import Function
 
@@ -81,6 +82,30 @@ def test_a_forked_child_computes_with_threads_of_its_own(pooled):
     process.start()
     process.join(60)
     assert process.exitcode == 0
+
+
+def test_a_program_can_limit_its_threads(pooled, monkeypatch):
+    monkeypatch.setattr(threads, "limit", threads.limit)
+    threads.pool.cache_clear()
+    devices.cpu.limit_threads(1)
+    with mock.patch.object(threads.Pool, "_start") as start:
+        compute_something()
+    assert not start.called
+    with pytest.raises(ValueError, match="at least 1 but is 0"):
+        devices.cpu.limit_threads(0)
+
+
+def test_a_shared_read_only_array_is_read_and_never_written(pooled):
+    def double(x):
+        x *= 2
+
+    (values := np.ones(4096, np.float32)).flags.writeable = False
+    shared = md.from_dlpack(values)
+    assert shared.sum().item() == 4096
+    for change in (double, md.compile(double), md.compile(lambda _: double(shared))):
+        with pytest.raises(ValueError, match="read-only"):
+            change(shared)
+    assert (values == 1).all()
 
 
 def test_many_callers_compute_at_once(pooled):
