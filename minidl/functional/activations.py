@@ -8,7 +8,7 @@ from typing import Any
 
 from minidl.autograd.observing import composite
 from minidl.backend.core import layout, operators
-from minidl.backend.core.operators import dispatch, erf, expm1, sigmoid, tanh, where
+from minidl.backend.core.operators import dispatch, expm1, normal_cdf, sigmoid, tanh, where
 from minidl.backend.core.scalar import Scalar
 from minidl.functional.inputs import require_floating
 from minidl.tensors import Tensor
@@ -59,11 +59,12 @@ def elu(x: Any, alpha: float = 1.0, inplace: bool = False) -> Any:
 
 
 def _gelu(x: Scalar) -> Scalar:
-    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+    return x * normal_cdf(x)
 
 
 def _gelu_tanh(x: Scalar) -> Scalar:
-    return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    rate = math.sqrt(8 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u), which is quicker.
+    return x * sigmoid(x * (rate + 0.044715 * rate * (x * x)))
 
 
 def check_approximation(approximate: str) -> None:

@@ -168,7 +168,9 @@ def _inputs(
     """The call's inputs. The bias has the shape `whole` if there is one."""
     inputs = [_aligned(x.data) for x in (q, k, v)]
     if mask is not None:
-        inputs.append(compute(_bias, mask.data, out=[_padded(q.data, whole or (*mask.shape[:3], k.shape[2]))]))
+        # cuDNN's gradient is wrong for a bias that has one row for all queries.
+        shape = (*mask.shape[:2], q.shape[2] if q.dtype in dtypes.HALVES else mask.shape[2], k.shape[2])
+        inputs.append(compute(_bias, mask.data, out=[_padded(q.data, whole or shape)]))
     return tuple(inputs if seeds is None else [*inputs, seeds])
 
 

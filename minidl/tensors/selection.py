@@ -22,6 +22,8 @@ from minidl.tensors.joining import concatenate
 from minidl.tensors.operation import Gradients, Like, Operation, Taped
 from minidl.tensors.tensor import Tensor
 
+_LONG_ROW = 8  # Elements beside which an index takes little room.
+
 
 class Selection(NamedTuple):
     """One index for each of a tensor's leading axes, of `sizes`. The indices broadcast to `shape`."""
@@ -108,6 +110,10 @@ def _last_key(keys: TableSymbol, place: Scalar, count: Scalar) -> Scalar:
 
 def _mark_last(keys: TableSymbol, place: Scalar, count: Scalar, origin: Scalar) -> Write:
     return Write(_ends_run(keys, place, count), at=origin)
+
+
+def _note_place(place: Scalar, key: Scalar) -> Write:
+    return Write(place, at=key)
 
 
 def _clear_padding(sums: Scalar, key: Scalar) -> Scalar:
@@ -200,7 +206,15 @@ def _summed_rows(values: Array, chosen: Selection) -> tuple[Array, Array]:
 def scatter_add(values: Tensor, chosen: Selection) -> Array:
     """Zeros, with `values` added into the chosen elements: the transpose of `gather`."""
     rest = values.shape[len(chosen.shape) :]
-    result = filled(values.data.buffer.device, chosen.sizes + rest, 0, values.dtype)
+    device, shape = values.data.buffer.device, chosen.sizes + rest
+    if math.prod(rest) >= _LONG_ROW and values.size and math.prod(shape) and not chosen.unique:
+        # Each row looks its sum up, which writes it once, and can be part of the kernel that uses it.
+        keys, sums = _summed_rows(values.data, chosen)
+        places = filled(device, (math.prod(chosen.sizes),), -1, dtypes.index_dtype(keys.size))
+        compute(_note_place, position(keys.shape), keys, out=[Table(places)])
+        result = device.empty((places.size, sums.shape[1]), values.dtype)
+        return compute(_reorder, Table(sums.T), places.unsqueeze(1), out=[result]).reshape(shape)
+    result = filled(device, shape, 0, values.dtype)
     if chosen.unique:
         store(result, chosen, values.data)
     elif values.size and result.size:

@@ -38,6 +38,12 @@ class Convolution(Call):
         """What a profile calls this work."""
         return f"convolution {self.role}"
 
+    @property
+    def terms(self) -> int:
+        """About how many products each element of the result sums."""
+        _, w, y = self.as_xwy(*self.operands)
+        return math.prod(y.shape) * math.prod(w.shape[1:]) // math.prod(self.outputs[0].shape)
+
     def as_xwy(self, first: Any, second: Any, result: Any) -> tuple[Any, Any, Any]:
         """What stands for the two inputs and the output, in the order x, w, y. A gradient takes its value's place."""
         if self.role == "forward":

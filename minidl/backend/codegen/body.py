@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from minidl.backend.codegen.loops import BLOCK, THREAD, For, If, Loops, Once, Reduce, State, Value, apply, constant
-from minidl.backend.codegen.schedule import Schedule, closing, state_bytes
+from minidl.backend.codegen.schedule import Schedule, closing, saves_by_part, state_bytes
 from minidl.backend.codegen.statements import Point, Writer, every
 from minidl.backend.codegen.tiles import TileWriter, sharing_order
 from minidl.backend.core import nodes
@@ -24,10 +24,10 @@ def write_loops(
     """One launch; or where several blocks share a reduction, one for each reducing pass and one to finish."""
     found = []
     for phase in range(kernel.passes.stages + 1) if schedule.parts > 1 else [None]:
-        own = closing(schedule) if phase == len(kernel.passes.reductions) else schedule
+        own = closing(kernel, schedule) if phase == len(kernel.passes.reductions) else schedule
         settings = kernel, aligned, numbers, static
         writer = TileWriter(*settings, own.tile) if own.tile else Writer(*settings)
-        found.append(_Launch(writer, own, phase, schedule.parts).loops())
+        found.append(_Launch(writer, own, phase, schedule.parts, saves_by_part(kernel, schedule)).loops())
     return found
 
 
@@ -40,7 +40,8 @@ def partial_starts(kernel: Kernel, parts: int) -> list[int]:
 class _Launch:
     """Phase p merges the partial results of earlier passes and runs pass p. Phase None runs them all."""
 
-    def __init__(self, writer: Writer, schedule: Schedule, phase: int | None, parts: int) -> None:
+    def __init__(self, writer: Writer, schedule: Schedule, phase: int | None, parts: int, by_part: bool) -> None:
+        self.by_part = by_part
         self.writer, self.schedule, self.phase, self.parts = writer, schedule, phase, parts
         self.kernel, self.passes = writer.kernel, writer.kernel.passes
         self.last = len(self.kernel.shape) - 1
@@ -170,7 +171,10 @@ class _Launch:
                 element += point.coordinates[axis].to(writer.count)
             element += Value("lane", (), writer.count, None, point.lanes)
             start = writer.size(f"partials{number}", partial_starts(self.kernel, self.parts)[number])
-            place = start, element * self._count("parts", self.parts) + part
+            if self.by_part:
+                place = start, element + part * self._count("outer", self.kernel.outer_size)
+            else:
+                place = start, element * self._count("parts", self.parts) + part
             with writer.inside(If(every(writer.within(point, self.outer)), [])):
                 writer.body.append(Reduce(action, point.states[node], place, point.lanes))
 

@@ -114,7 +114,19 @@ INLINE float quick_divide(float a, float b) { float y; asm("div.full.f32 %0, %1,
 INLINE float quick_sqrt(float x) { float y; asm("sqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 #endif
 
-template <class T> INLINE T sigmoid(T x) { return quick_divide(T(1), T(1) + exp(-x)); }
+template <class T> INLINE T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
+template <class T> INLINE T normal_cdf(T x) { return T(0.5) + T(0.5) * erf(x * T(0.7071067811865476)); }
+#ifdef __CUDA_ARCH__
+// Activations take most of the time of the kernels that they are in, so these two use the hardware's approximations.
+INLINE float reciprocal(float x) { float y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+INLINE float sigmoid(float x) { return reciprocal(1.0f + fast_exp(-x)); }
+INLINE float normal_cdf(float x) {  // Abramowitz and Stegun, 26.2.17. Its slope shares the exponential.
+    const float t = reciprocal(fmaf(0.2316419f, fabsf(x), 1.0f));
+    const float series = fmaf(t, fmaf(t, fmaf(t, fmaf(t, 0.5307027145f, -0.7265760135f), 0.7107068705f), -0.142248368f), 0.127414796f);
+    const float tail = __fmul_rn(t * series, fast_exp(-0.5f * x * x));
+    return x > 0 ? 1.0f - tail : tail;
+}
+#endif
 
 // The templates serve integers; the overloads below them, floats. Division and remainder follow Python's signs.
 template <class T> INLINE T absolute(T x) { return x < T(0) ? T(-x) : x; }

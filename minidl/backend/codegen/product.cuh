@@ -6,9 +6,11 @@ typedef $element Element;
 constexpr int M = $m, N = $n, K = $k, ROWS = $rows, COLUMNS = $columns, CONSUMERS = $consumers, STAGES = $stages;
 constexpr int BLOCKS = $blocks, PARTS = $parts, STAGED_BYTES = $staged_bytes;
 constexpr bool B_BY_ROWS = $b_by_rows, BIASED = $biased;
+constexpr bool B_STAYS = $b_stays;  // Whether a block keeps to its columns, and fetches them only once.
 
 constexpr int ACROSS = (N + COLUMNS - 1) / COLUMNS, TILES = (M + ROWS - 1) / ROWS * ACROSS, STEPS = (K + 63) / 64;
 constexpr int A_BYTES = ROWS * 128, B_BYTES = B_BY_ROWS ? (COLUMNS + 63) / 64 * 8192 : COLUMNS * 128;
+constexpr int B_START = STAGES * A_BYTES, B_END = B_START + (B_STAYS ? STEPS : STAGES) * B_BYTES;
 // In the epilogue a thread keeps to one vector of 8 columns, and takes every LINES-th row.
 constexpr int VECTORS = COLUMNS / 8, LINES = 128 / VECTORS;
 
@@ -74,6 +76,7 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1) $entry(
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(full + 8 * threadIdx.x), "r"(threadIdx.x < STAGES ? 1 : 4));
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
+    if (threadIdx.x == 32) asm volatile("prefetch.tensormap [%0]; prefetch.tensormap [%1];" ::"l"(&a), "l"(&b));
     __syncthreads();
     take_turn();
 
@@ -87,18 +90,20 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1) $entry(
             const int top = tile / ACROSS * ROWS, left = tile % ACROSS * COLUMNS;
 #pragma unroll 1
             for (int depth = 0; depth < K; depth += 64) {
-                const u32 target = ring + stage * (A_BYTES + B_BYTES), barrier = full + 8 * stage;
+                const u32 target = ring + B_START + (B_STAYS ? depth / 64 : stage) * B_BYTES, barrier = full + 8 * stage;
+                const bool both = !B_STAYS || tile < BLOCKS;
                 wait(empty + 8 * stage, phase);
-                asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "n"(A_BYTES + B_BYTES) : "memory");
-                fetch(target, a, barrier, depth, top);
-                if (!B_BY_ROWS) fetch(target + A_BYTES, b, barrier, depth, left);
-                else for (int box = 0; box < COLUMNS; box += 64) fetch(target + A_BYTES + box * 128, b, barrier, left + box, depth);
+                asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(A_BYTES + both * B_BYTES) : "memory");
+                fetch(ring + stage * A_BYTES, a, barrier, depth, top);
+                if (both && !B_BY_ROWS) fetch(target, b, barrier, depth, left);
+                if (both && B_BY_ROWS)
+                    for (int box = 0; box < COLUMNS; box += 64) fetch(target + box * 128, b, barrier, left + box, depth);
                 if (++stage == STAGES) stage = 0, phase ^= 1;
             }
         }
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 $registers;");
-        const u32 staging = ring + STAGES * (A_BYTES + B_BYTES) + group * STAGED_BYTES;
+        const u32 staging = ring + B_END + group * STAGED_BYTES;
         Element* const staged = (Element*)(unaligned + (staging - start));
         const int worker = blockIdx.x + group * BLOCKS, vector = thread % VECTORS, first_line = thread / VECTORS;
 $pointers
@@ -123,7 +128,8 @@ $prefetches
             u32 stage = count % STAGES, phase = count / STAGES & 1, previous = 0;
 #pragma unroll 1
             for (int step = 0; step < STEPS; ++step) {
-                const u64 first = describe(ring + stage * (A_BYTES + B_BYTES)), second = first + A_BYTES / 16;
+                const u64 first = describe(ring + stage * A_BYTES);
+                const u64 second = describe(ring + B_START + (B_STAYS ? step : stage) * B_BYTES);
                 wait(full + 8 * stage, phase);
                 asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll

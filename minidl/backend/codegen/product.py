@@ -1,5 +1,6 @@
 """Matrix products with an epilogue, for Hopper: which ones product.cuh can do, its tilings, and its source."""
 
+import itertools
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,9 @@ from minidl.backend.core.primitives import cost_of
 
 _SHARED_BYTES = 227 * 1024 - 1024 - 256  # A block's limit, less the room for aligning and for the barriers.
 _REGISTERS = {2: 232, 3: 160, 4: 112}  # What each thread of so many consumers gets, when the producer keeps 32.
-_LEAST_ELEMENTS = 2**20  # A smaller result stays in the cache, so a kernel of its own reads it as quickly.
+_LEAST_ELEMENTS = 2**22  # A smaller result stays in the cache, so a kernel of its own reads it as quickly.
+_ELEMENTARY = 8  # The instructions of a function that makes the epilogue take longer than the product.
+_DEEPEST = 1024  # Beyond this the epilogue is a small part of the work, and the library multiplies faster.
 
 
 class Tiling(NamedTuple):
@@ -39,21 +42,44 @@ def applies(fused: Fused) -> bool:
     pitches = (max(view.element_strides[1:]) for view in (a, b, c))
     aligned = not any(size % 8 for size in (*pitches, *kernel.shape[-1:], *(one.address // 2 for one in call.operands)))
     plain = c.shape[0] == 1 == a.element_strides[2] and (call.bias is None or call.bias.element_strides == (1,))
-    large = kernel.size >= _LEAST_ELEMENTS and 64 <= c.shape[1] < 2**31 and min(b.shape[1:]) >= 8
+    large = kernel.size >= _LEAST_ELEMENTS and 64 <= c.shape[1] < 2**31 and 8 <= b.shape[1] <= _DEEPEST
     return aligned and plain and large and (kernel.reduces or not kernel.inner)
 
 
 def tilings(fused: Fused, processors: int) -> Iterator[Tiling]:
-    """Those worth timing, the best guess first."""
-    n = fused.outputs[0].shape[2]
-    states = 2 * sum(state_bytes(node) for node in fused.epilogue.nodes if node.op == "reduce")
-    wanted = [(128, 128, 2), (128, 128, 3), (64, 256, 3), (64, 128, 3), (64, 128, 4), (128, 64, 4), (128, 96, 3)]
-    found = [Tiling(rows, -(-n // (8 * -(-n // most))) * 8, consumers) for rows, most, consumers in wanted]
-    for one in dict.fromkeys(found):
-        fits = one.rows * one.columns // 128 + states + 24 <= _REGISTERS[one.consumers]
-        fits &= one.columns // 2 + 26 <= 64 // (one.consumers + 1) * 8  # One instruction must do with the first share.
-        if fits and Product.blocks_for(fused, one, processors):
-            yield one
+    """The two that are most worth timing."""
+    kernel, (_, depth, n) = fused.epilogue, fused.inputs[1].shape
+    states = 2 * sum(state_bytes(node) for node in kernel.nodes if node.op == "reduce")
+    if any(cost_of([node]) >= _ELEMENTARY for node in kernel.varying(range(fused.row_axes))):
+        wanted = [(128, 128, 3), (128, 64, 4), (64, 128, 3)]
+    elif len(_large_loads(kernel)) > 1 and n > 64:  # More warps keep more loads in flight.
+        wanted = [(64, 192 if n % 128 and n <= 192 else 128, 3), (128, 128, 2) if depth > 256 else (128, 96, 3)]
+    else:
+        wanted = [(128, 128, 2), (64, 128, 3)]
+    found = []
+    for rows, most, consumers in [*wanted, (128, 64, 2)]:
+        columns = n if n <= most else -(-n // (16 * -(-n // most))) * 16  # So that no two tiles share a sector.
+        tiling = Tiling(rows, columns, consumers)
+        if rows * columns // 128 + states + 16 <= _REGISTERS[consumers] and _blocks(fused, tiling, processors):
+            found.append(tiling)
+    return itertools.islice(dict.fromkeys(found), 2)
+
+
+def _large_loads(kernel: Kernel) -> list[nodes.Node]:
+    return [one for one in kernel.loads if footprint(kernel.shape, kernel.slots[one.detail].strides) == kernel.size]
+
+
+def _blocks(fused: Fused, tiling: Tiling, processors: int) -> int:
+    """The size of the grid, or 0 if there is none. A block that keeps to its columns need fetch them only once."""
+    (_, m, depth), n = fused.inputs[0].shape, fused.outputs[0].shape[2]
+    across = -(-n // tiling.columns)
+    blocks = min(processors, -(-m // tiling.rows) * across)
+    if depth <= 256 and blocks % across <= blocks // 24:
+        blocks -= blocks % across
+    if not fused.epilogue.reduces:
+        return blocks
+    blocks -= blocks % (across // math.gcd(across, tiling.consumers))  # A consumer that reduces must keep to them.
+    return blocks if blocks * tiling.consumers > across else 0
 
 
 class Product:
@@ -62,15 +88,18 @@ class Product:
     def __init__(self, fused: Fused, tiling: Tiling, processors: int) -> None:
         self._fused, self._tiling, self._work = fused, tiling, fused.work
         call, kernel, (rows, columns, consumers) = fused.call, fused.epilogue, tiling
-        (a, b), blocks = call.inputs[:2], self.blocks_for(fused, tiling, processors)
+        (a, b), blocks = call.inputs[:2], _blocks(fused, tiling, processors)
         self.b_by_rows = b.element_strides[2] == 1
         self._reductions = [node for node in kernel.nodes if node.op == "reduce"]
-        parts, vectors = blocks * consumers // -(-b.shape[2] // columns), columns // 8
+        across, vectors = -(-b.shape[2] // columns), columns // 8
+        parts = blocks * consumers // across
         *starts, self.scratch = partial_starts(kernel, parts)
         staged = max([16 * rows * (vectors | (vectors % 8 > 0)), *(1024 * state_bytes(r) for r in self._reductions)])
-        stage = 128 * (rows + (-(-columns // 64) * 64 if self.b_by_rows else columns))
-        stages = min((_SHARED_BYTES - consumers * staged) // stage, 8)
-        self.shared_bytes = 1024 + stages * stage + consumers * staged
+        a_bytes, b_bytes = 128 * rows, 128 * (-(-columns // 64) * 64 if self.b_by_rows else columns)
+        room, whole_b = _SHARED_BYTES - consumers * staged, -(-a.shape[2] // 64) * b_bytes
+        b_stays = blocks % across == 0 and room - whole_b >= 3 * max(a_bytes, 16384)
+        stages = min((room - whole_b) // a_bytes if b_stays else room // (a_bytes + b_bytes), 12)
+        self.shared_bytes = 1024 + stages * a_bytes + (whole_b if b_stays else stages * b_bytes) + consumers * staged
         self.launches = [Grid(cuda.identifier(fused.name), blocks, 128 * (consumers + 1))]
         self._numbers = {n: value for n, value in enumerate(self._work.arguments) if not kernel.slots[n].memory}
         self._states = {node: State(f"r{number}", node, 8) for number, node in enumerate(self._reductions)}
@@ -88,6 +117,7 @@ class Product:
             parts=parts,
             staged_bytes=staged,
             b_by_rows=int(self.b_by_rows),
+            b_stays=int(b_stays),
             biased=int(call.bias is not None),
             words=len(kernel.slots) + 2,
             entry=self.launches[0].entry,
@@ -103,17 +133,6 @@ class Product:
         )
         closing = [self._closing(parts)] if self._reductions else []
         self.source = "\n".join([template("prelude.cuh"), template("reduce.cuh"), text, *closing])
-
-    @staticmethod
-    def blocks_for(fused: Fused, tiling: Tiling, processors: int) -> int:
-        """The size of the grid, or 0 if there is none. A consumer that reduces must keep to its columns."""
-        _, m, n = fused.outputs[0].shape
-        across = -(-n // tiling.columns)
-        blocks = min(processors, -(-m // tiling.rows) * across)
-        if not fused.epilogue.reduces:
-            return blocks
-        blocks -= blocks % (across // math.gcd(across, tiling.consumers))
-        return blocks if blocks * tiling.consumers > across else 0
 
     def arguments(self, addresses: Sequence[int], scratch: int) -> list[int]:
         """The words for the addresses of the call's operands."""
@@ -167,10 +186,7 @@ class Product:
 
     def _together(self, varying: set[nodes.Node]) -> int:
         """As many rows as the registers allow, if there is anything to load."""
-        kernel = self._fused.epilogue
-        large = [
-            one for one in kernel.loads if footprint(kernel.shape, kernel.slots[one.detail].strides) == kernel.size
-        ]
+        large = _large_loads(self._fused.epilogue)
         if len(large) == 1:
             return 1 if cost_of(varying) > 16 else 2
         return 4 if 32 * len(large) + 64 <= _REGISTERS[self._tiling.consumers] else 2

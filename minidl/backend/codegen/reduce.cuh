@@ -65,11 +65,12 @@ template <class T> struct Moments {
         count += 1, sum += x - mean, squares += (x - mean) * (x - mean);
     }
     INLINE void settle() {
-        const T shift = count == 0 ? T(0) : sum / count;
+        const T shift = count == 0 ? T(0) : quick_divide(sum, count);
         mean += shift, squares = relu(squares - shift * sum), sum = 0;
     }
     INLINE void merge(const Moments& other) {  // Chan, Golub and LeVeque's update.
-        const T share = other.count == 0 ? T(0) : other.count / (count + other.count), gap = other.mean - mean;
+        const T share = other.count == 0 ? T(0) : count == 0 ? T(1) : quick_divide(other.count, count + other.count);
+        const T gap = other.mean - mean;
         squares += other.squares + count * share * gap * gap, mean += share * gap, count += other.count;
     }
     INLINE T part0() const { return count == 0 ? sum / count : mean; }

@@ -76,10 +76,17 @@ def schedules(kernel: Kernel, aligned: Sequence[bool], processors: int) -> list[
     return found if kernel.size >= _WORTH_TUNING else found[:1]
 
 
-def closing(schedule: Schedule) -> Schedule:
+def closing(kernel: Kernel, schedule: Schedule) -> Schedule:
     """The schedule of a last launch that only merges the parts' results for each outer element."""
     lanes = min(_power_of_two(schedule.parts / 2), THREADS)
+    if saves_by_part(kernel, schedule):
+        return Schedule(1, THREADS // min(lanes, 16), min(lanes, 16))
     return Schedule(1, THREADS // lanes, lanes, rows=True)
+
+
+def saves_by_part(kernel: Kernel, schedule: Schedule) -> bool:
+    """Whether one part's states lie side by side in the scratch, and not one element's. That suits many elements."""
+    return bool(schedule.tile) and not schedule.rows and kernel.outer_size >= 1024
 
 
 def _guesses(kernel: Kernel, aligned: Sequence[bool], processors: int) -> Iterator[Schedule]:
@@ -126,7 +133,7 @@ def _spread(kernel: Kernel, width: int, tile: Shape, processors: int, threads: i
     if rows:  # One wave of blocks; but where each would run for long, many, so that no processor idles at the end.
         parts = max(min(processors * 4 // blocks, each // 4), min(processors * 32 // blocks, each // 32))
     else:  # Columns take more registers, and more time to merge.
-        parts = min(processors * 3 // blocks, each // (2 if tile else 8))
+        parts = min(processors * (2 if math.prod(tile) > 256 else 3) // blocks, each // (2 if tile else 8))
     return schedule._replace(parts=max(int(min(parts, most)), 1))
 
 
@@ -154,17 +161,15 @@ class _Windows(NamedTuple):
         divisors = [node.args[1] for node in kernel.nodes if node.op == "floor_divide" and node.dtype.kind == "i"]
         unit = max((node.detail for node in divisors if node.op == "constant"), default=1)
         taps = [axis for axis in range(last) if not leader[axis]]
-        return (
-            cls(kernel, places, taps, unit if 0 < unit <= 4 else 1)
-            if taps and len(kernel.passes.reductions) == 1
-            else None
-        )
+        sums = len(kernel.passes.reductions) == 1 and all(one.detail == "sum" for one in kernel.passes.reductions[0])
+        return cls(kernel, places, taps, unit if 0 < unit <= 4 else 1) if taps and sums else None
 
     def guesses(self, width: int, processors: int) -> Iterator[Schedule]:
         """Few taps leave registers for more channels."""
         few = math.prod(self.kernel.shape[axis] for axis in self.taps) <= 16
-        for most, rows, columns in ((4, 2, 4), (2, 2, 7), (4, 4, 4)) if few else ((2, 2, 7), (2, 1, 7), (2, 4, 4)):
-            yield self.schedule(min(width, most), rows, columns, processors)
+        yield self.schedule(min(width, 2), 2, 7, processors)
+        if few and self.kernel.size >= 32 * _WORTH_TUNING:
+            yield self.schedule(width, 2 if self.taps[0] in self.kernel.inner else 4, 4, processors)
 
     def schedule(self, width: int, rows: int, columns: int, processors: int) -> Schedule:
         """A thread takes as many taps as fit in its registers, at about `rows` by `columns` places."""
@@ -190,7 +195,7 @@ def _turning(kernel: Kernel, aligned: Sequence[bool], width: int, processors: in
         slot = kernel.slots[load.detail]
         if 1 in slot.strides[:-1] and footprint(kernel.shape, slot.strides) == kernel.size and not load.args:
             axis, sector = slot.strides.index(1), min(32 // slot.dtype.itemsize, 16)
-            for lanes, size in ((4, sector // 2), (2, sector), (8, sector // 2)):
+            for lanes, size in ((8, sector // 2), (2, sector)):
                 size = (
                     math.gcd(size, kernel.shape[axis]) if kernel.shape[axis] % 4 == 0 else min(size, kernel.shape[axis])
                 )

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from minidl.backend.core.nodes import Node
-from minidl.backend.core.operators import Formula, cos, exp, log, rsqrt, sigmoid, sign, sin, where
+from minidl.backend.core.operators import Formula, cos, exp, fast_exp, log, rsqrt, sigmoid, sign, sin, where
 
 
 class Primitive(NamedTuple):
@@ -115,9 +115,16 @@ PRIMITIVES: dict[str, Primitive] = {
     "cos": Primitive(np.cos, "cos({0})", "float", (lambda d, y, x: -d * sin(x),), 30),
     "acos": Primitive(np.arccos, "acos({0})", "float", (lambda d, y, x: -d * rsqrt((1 - x) * (1 + x)),), 25),
     "erf": Primitive(_erf, "erf({0})", "float", (lambda d, y, x: d * (2 / math.sqrt(math.pi)) * exp(-x * x),), 25),
+    "normal_cdf": Primitive(
+        lambda x: 0.5 + 0.5 * _erf(x * math.sqrt(0.5)),
+        "normal_cdf({0})",
+        "float",
+        (lambda d, y, x: d * (2 * math.pi) ** -0.5 * fast_exp(-0.5 * x * x),),
+        14,
+    ),
     "tanh": Primitive(np.tanh, "tanh({0})", "float", (lambda d, y, x: d * (1 - y * y),), 20),
     "sigmoid": Primitive(
-        lambda x: 1 / (1 + np.exp(-x)), "sigmoid({0})", "float", (lambda d, y, x: d * y * (1 - y),), 18
+        lambda x: 1 / (1 + np.exp(-x)), "sigmoid({0})", "float", (lambda d, y, x: d * y * (1 - y),), 8
     ),
     "softplus": Primitive(
         lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),

@@ -54,9 +54,10 @@ def draw(device: Device, shape: Shape) -> tuple[Any, ...]:
     recorder = recording.current.recorder
     if recorder is None:
         return random_state._seed, random_state._advance(1), 0, position(shape)
-    recorder.draws += 1
+    # The draw's number is an argument too, so that layers which differ only in it share their kernels.
+    earlier, recorder.draws = recorder.draws, recorder.draws + 1
     key = recorder.late(device, "seed", lambda: random_state._seed)
-    return key, recorder.late(device, "draws", lambda: random_state._draws), recorder.draws - 1, position(shape)
+    return key, recorder.late(device, ("draw", earlier), lambda: random_state._draws + earlier), 0, position(shape)
 
 
 def mark() -> tuple[int, int]:

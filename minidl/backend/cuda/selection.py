@@ -65,7 +65,10 @@ class Selector:
         if tune and isinstance(call, Matmul) and call.awkward_axis is not None:
             offers.insert(0, lambda: iter([Candidate("peeled", partial(self._lowering, call, tune, "peel"))]))
         operands = [(view, place >= len(call.inputs)) for place, view in enumerate(call.operands)]
-        problem = Problem(operations.signature(call), operands, getattr(call, "tf32", False), call.name)
+        if isinstance(call, Fused) and not call.keeps_result:
+            operands[len(call.inputs)] = call.outputs[0], False
+        terms = call.terms if isinstance(call, Convolution) else None
+        problem = Problem(operations.signature(call), operands, getattr(call, "tf32", False), call.name, terms)
         if operation := self.tuner.choose(problem, offers, tune, partial(self._lowering, call, False)):
             return operation
         if isinstance(call, Convolution):

@@ -78,7 +78,7 @@ struct Level {
     int64 outer, n, inner, span, length;
 
     __device__ int64 segment(int64 row, int64 i) const {
-        return segments ? segments[row * length + smaller((i + 1) * span, length) - 1] : 0;
+        return segments[row * length + smaller((i + 1) * span, length) - 1];
     }
 };
 
@@ -94,14 +94,20 @@ __device__ void scan(const Value* values, Value* sums, Sum* totals, const Level&
     Value held[CHUNK];
 #pragma unroll
     for (int i = 0; i < CHUNK; ++i) held[i] = i < count ? values[start + i * level.inner] : 0;
+    unsigned continues = ~0u;  // A bit for each value that is in the segment of the one before.
+    if (level.segments) {
+        int64 previous = level.segment(row, first ? first - 1 : 0);
+#pragma unroll
+        for (int i = 0; i < CHUNK; ++i) {
+            const int64 segment = level.segment(row, first + i);
+            continues ^= (unsigned)(segment != previous) << i, previous = segment;
+        }
+    }
     Sum total = sums && first ? totals[number - level.inner] : 0;
-    int64 previous = level.segment(row, first ? first - 1 : 0);
 #pragma unroll
     for (int i = 0; i < CHUNK; ++i) {
         if (i < count) {
-            const int64 segment = level.segment(row, first + i);
-            total = segment == previous ? total + held[i] : held[i];
-            previous = segment;
+            total = continues >> i & 1 ? total + held[i] : held[i];
             if (sums) sums[start + i * level.inner] = total;
         }
     }

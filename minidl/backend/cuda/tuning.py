@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     operands: Sequence[tuple[View, bool]]
     tf32: bool = False
     name: str = ""
+    terms: int | None = None  # In each sum, if known. Rounding errors grow with the root of this.
 
 
 def usable(offer: Offer) -> Iterator[tuple[Candidate, Operation]]:
@@ -125,12 +126,16 @@ class _Bench:
         """Whether each result is within a few roundings of the trusted one, on average."""
         types = [view.dtype for view, _ in self._problem.operands if dtypes.is_float(view.dtype)]
         types += [dtypes.float16] * self._problem.tf32  # Which has as many digits.
-        steps = (float(ml_dtypes.finfo(one).eps) * (2 if one in dtypes.HALVES else 256) for one in types)
+        roundings = 256 if self._problem.terms is None else 2 + 0.4 * self._problem.terms**0.5
+        steps = (float(ml_dtypes.finfo(one).eps) * (2 if one in dtypes.HALVES else roundings) for one in types)
         tolerance = max(steps, default=0.0)
         for found, wanted in zip(self._results(operation), self._expected, strict=True):
             finite = np.isfinite(wanted)
             error = np.sum(np.square(found[finite] - wanted[finite]))
             if np.isfinite(found[~finite]).any() or not error <= tolerance**2 * np.sum(np.square(wanted[finite])):
+                _log.debug(
+                    "The error is %g where %g is allowed.", np.sqrt(error / np.sum(np.square(wanted))), tolerance
+                )
                 return False
         return True
 

@@ -126,6 +126,7 @@ OPERATIONS: dict[str, Callable[..., Register]] = {
     "sqrt": lambda x: intrinsic("sqrt", x),
     "quick_sqrt": lambda x: intrinsic("sqrt", x),
     "rsqrt": lambda x: 1 / intrinsic("sqrt", x),
+    "normal_cdf": lambda x: 0.5 + 0.5 * elementary.erf(x * 0.5**0.5),
     **{name: getattr(elementary, name) for name in "exp fast_exp expm1 log log1p sin cos erf tanh".split()},  # noqa: SIM905
     "acos": lambda x: from_library("acos", x),
     "sigmoid": lambda x: 1 / (1 + exp(-x)),

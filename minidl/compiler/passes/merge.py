@@ -142,8 +142,16 @@ def _joined(first: Launch, second: Launch) -> Launch | None:
     merged = rebuilt(first, kernel.stores + fed, first.accesses + second.accesses, names=names)
     if not all(is_sound(merged, part, writes(part)) for part in (first, second)):
         return None
+    if _scatters(merged.kernel) and not any(_scatters(part.kernel) for part in (first, second)):
+        return None
     before = max(1, *(len(part.kernel.passes.reductions) for part in (first, second)))
     return merged if len(merged.kernel.passes.reductions) <= before or _can_reread(merged.kernel) else None
+
+
+def _scatters(kernel: Kernel) -> bool:
+    """Whether a large reduction stores each element far from its neighbours, which a map of its own would avoid."""
+    stored = (kernel.slots[number].strides for number in kernel.written)
+    return kernel.reduces and kernel.size >= 2**20 and any(all(strides) and abs(strides[-1]) > 4 for strides in stored)
 
 
 def _can_reread(kernel: Kernel) -> bool:

@@ -203,7 +203,8 @@ def with_each_algorithm(gpu, call):
     """Run `call` with each algorithm that tuning could pick, on outputs that start as NaN. Which one wins varies."""
     from minidl.backend.cuda import tuning
 
-    problem = tuning.Problem(None, [(view, place >= len(call.inputs)) for place, view in enumerate(call.operands)])
+    operands = [(view, place >= len(call.inputs)) for place, view in enumerate(call.operands)]
+    problem = tuning.Problem(None, operands, terms=getattr(call, "terms", None))
     for candidate, operation in candidates(gpu, call, tune=True):
         with gpu.context:
             if not candidate.trusted:

@@ -45,6 +45,7 @@ CASES = [
     (statistics, 30_011, 16, 24, "bfloat16", True, False),
     (statistics, 777, 650, 1160, "float16", True, True),
     (gradient_sums, 20_001, 40, 144, "bfloat16", False, False),
+    (gradient_sums, 9001, 256, 512, "bfloat16", False, False),
     (residual, 4099, 1024, 520, "bfloat16", False, True),
     (turned, 67, 8, 48, "bfloat16", True, False),
 ]
