@@ -1,12 +1,15 @@
 """The disk cache of compiled kernels and tuning choices: atomic, checksummed, and safe to delete at any time."""
 
 import contextlib
+import functools
 import hashlib
 import os
+import time
 import uuid
 from pathlib import Path
 
 _DIGEST_BYTES = 32
+_IMPORTED = time.time()
 
 
 def directory() -> Path:
@@ -21,6 +24,16 @@ def directory() -> Path:
 def entry_name(kind: str, *key: object) -> str:
     """The file name of an entry. `key` is everything that it depends on, with a repr that is the same in every run."""
     return f"{hashlib.sha256(repr(key).encode()).hexdigest()[:40]}.{kind}"
+
+
+@functools.cache
+def source_digest() -> str:
+    """Names the code that makes plans and kernels. If a file has changed since the import, the name is new."""
+    package = Path(__file__).parents[1]
+    paths = sorted([*package.glob("compiler/**/*.py"), *package.glob("backend/**/*.py")])
+    if not paths or any(path.stat().st_ctime > _IMPORTED for path in paths):
+        return os.urandom(16).hex()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def read(name: str) -> bytes | None:

@@ -1,12 +1,7 @@
 """From a trace to something that a device replays, and the text that describes it."""
 
 import contextlib
-import functools
-import hashlib
-import os
-import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from minidl.backend import cache
@@ -20,8 +15,6 @@ from minidl.compiler.passes import optimise
 from minidl.compiler.passes.batch import into_steps
 from minidl.compiler.passes.memory import plan_memory
 from minidl.compiler.trace import Trace
-
-_IMPORTED = time.time()
 
 
 class Built(NamedTuple):
@@ -56,7 +49,7 @@ def _optimised(device: Device, trace: Trace) -> list[list[Work]]:
     buffers = [one for one in found.objects if isinstance(one, Buffer)]
     roles = [(one.memory is None, one in trace.indirect, one in trace.kept, one.address % 16) for one in buffers]
     batches = [item.batch for item in trace.items if isinstance(item, Launch)]
-    name = cache.entry_name("plan", _source_digest(), device.kind, found.digest, found.numbers, roles, batches)
+    name = cache.entry_name("plan", cache.source_digest(), device.kind, found.digest, found.numbers, roles, batches)
     if stored := cache.read(name):
         with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, ImportError):
             return [list(step) for step in loads(stored, found.objects, device)]
@@ -65,16 +58,6 @@ def _optimised(device: Device, trace: Trace) -> list[list[Work]]:
     if text := dumps(steps, found.objects):
         cache.write(name, text)
     return steps
-
-
-@functools.cache
-def _source_digest() -> str:
-    """Names the code that makes plans. If a file has changed since the import, no other process shares the name."""
-    package = Path(__file__).parents[1]
-    paths = sorted([*package.glob("compiler/**/*.py"), *package.glob("backend/**/*.py")])
-    if not paths or any(path.stat().st_ctime > _IMPORTED for path in paths):
-        return os.urandom(16).hex()
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _describe(step: Sequence[Work]) -> str:

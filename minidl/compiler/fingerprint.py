@@ -50,16 +50,8 @@ def fingerprint(works: Iterable[Work]) -> Fingerprint:
                 operands.append(argument)
             else:
                 numbers[place, slot] = argument
-        lines.append(f"{_digest_of(work.kernel)} {operands}")
+        lines.append(f"{work.kernel.digest} {operands}")
     return Fingerprint(hashlib.sha256("\n".join(lines).encode()).hexdigest(), lines, numbers, list(encoder.objects))
-
-
-def _digest_of(kernel: Kernel) -> str:
-    if "digest" not in kernel.cache:
-        encoder = Encoder()
-        encoder.encode(kernel)
-        kernel.cache["digest"] = hashlib.sha256(repr(encoder.shared).encode()).hexdigest()[:32]
-    return kernel.cache["digest"]
 
 
 class Encoder:

@@ -65,7 +65,7 @@ def test_traces_that_differ_in_a_number_an_offset_or_a_shared_buffer_get_plans_o
 
 def test_a_changed_compiler_meets_no_old_plan(plans, monkeypatch):
     md.compile(md.exp)(md.ones((3,)))
-    monkeypatch.setattr(build, "_source_digest", lambda: "other source")
+    monkeypatch.setattr(build.cache, "source_digest", lambda: "other source")
     md.compile(md.exp)(md.ones((3,)))
     assert len(plans()) == 2
 

@@ -80,53 +80,59 @@ class _Member:
         return f"(\n    {listed}) {{\n{cuda.render(body.body, body.schedule)}\n}}\n", ", ".join(arguments)
 
 
-class Program:
-    """CUDA `source`, the `launches` to make in order, and the bytes of `scratch` that they need."""
+class Program(NamedTuple):
+    """CUDA `source`, and the `launches` to make in order. It is plain data, so it can be kept on disk."""
 
-    def __init__(self, members: Sequence[_Member]) -> None:
-        self._members = members
-        self.scratch = sum(member.scratch for member in members)
-        phases = [
-            [member for member in members if phase < len(member.bodies)]
-            for phase in range(max(len(member.bodies) for member in members))
-        ]
-        batched = len(members) > 1
-        starts, words = {}, len(phases) + sum(map(len, phases)) if batched else 0
-        for member in members:
-            starts[member], words = words, words + len(member.format)
-        # A batch's size is rounded up, so that batches of similar length share their source.
-        capacity = min(max(1 << (words - 1).bit_length(), 64), _MOST_WORDS) if batched else max(words, 1)
-        name = cuda.identifier(" ".join(dict.fromkeys(member.name for member in members)))
-        heads: list[int] = []
-        tables: list[int] = []
-        texts = [template("prelude.cuh"), *([template("reduce.cuh")] * any(member.reduces for member in members))]
-        self.launches: list[Grid] = []
-        for phase, active in enumerate(phases):
-            functions: dict[tuple[str, str], int] = {}
-            heads.append(len(phases) + len(tables) | len(active) << 32)
-            blocks = 0
-            for member in active:
-                which = functions.setdefault(member.function(phase), len(functions))
-                tables.append(blocks | which << 32 | starts[member] << 48)
-                blocks += member.bodies[phase].blocks
-            bodies = [member.bodies[phase] for member in active]
-            self.launches.append(Grid(f"{name}_{phase}" if phase else name, blocks, bodies[0].schedule.threads))
-            texts += _entry(self.launches[-1], phase if batched else None, list(functions), bodies, capacity)
-        self.source = "\n".join(texts)
-        self._header = heads + tables if batched else []
-        layout = "Q" * len(self._header) + "".join(member.format for member in members)
-        self._struct = struct.Struct(f"<{layout}{8 * (capacity - words)}x")
+    source: str
+    launches: Sequence[Grid]
+    layout: str  # Of the one parameter, in the notation of `struct`.
+    header: Sequence[int]
+    members: Sequence[tuple[int, int, Sequence[int]]]  # Each kernel's number, bytes of scratch, and sizes.
+    scratch: int
 
     def pack_words(self, given: Sequence[list[Any]], scratch: int) -> bytes:
         """The one parameter of every launch. Each kernel gives its addresses, and in eager mode its numbers."""
-        words = self._header.copy()
-        for member in self._members:
-            words += given[member.number]
-            if member.scratch:
+        words = [*self.header]
+        for number, nbytes, sizes in self.members:
+            words += given[number]
+            if nbytes:
                 words.append(scratch)
-                scratch += member.scratch
-            words += member.sizes
-        return self._struct.pack(*words)
+                scratch += nbytes
+            words += sizes
+        return struct.pack(self.layout, *words)
+
+
+def _program(members: Sequence[_Member]) -> Program:
+    phases = [
+        [member for member in members if phase < len(member.bodies)]
+        for phase in range(max(len(member.bodies) for member in members))
+    ]
+    batched = len(members) > 1
+    starts, words = {}, len(phases) + sum(map(len, phases)) if batched else 0
+    for member in members:
+        starts[member], words = words, words + len(member.format)
+    # A batch's size is rounded up, so that batches of similar length share their source.
+    capacity = min(max(1 << (words - 1).bit_length(), 64), _MOST_WORDS) if batched else max(words, 1)
+    name = cuda.identifier(" ".join(dict.fromkeys(member.name for member in members)))
+    heads: list[int] = []
+    tables: list[int] = []
+    texts = [template("prelude.cuh"), *([template("reduce.cuh")] * any(member.reduces for member in members))]
+    launches: list[Grid] = []
+    for phase, active in enumerate(phases):
+        functions: dict[tuple[str, str], int] = {}
+        heads.append(len(phases) + len(tables) | len(active) << 32)
+        blocks = 0
+        for member in active:
+            which = functions.setdefault(member.function(phase), len(functions))
+            tables.append(blocks | which << 32 | starts[member] << 48)
+            blocks += member.bodies[phase].blocks
+        bodies = [member.bodies[phase] for member in active]
+        launches.append(Grid(f"{name}_{phase}" if phase else name, blocks, bodies[0].schedule.threads))
+        texts += _entry(launches[-1], phase if batched else None, list(functions), bodies, capacity)
+    header = heads + tables if batched else []
+    layout = f"<{len(header)}Q{''.join(member.format for member in members)}{8 * (capacity - words)}x"
+    listed = [(member.number, member.scratch, member.sizes) for member in members]
+    return Program("\n".join(texts), launches, layout, header, listed, sum(member.scratch for member in members))
 
 
 def generate(
@@ -139,7 +145,7 @@ def generate(
     """
     schedules = schedules or [choose(work.kernel.collapsed, alignment(work), processors) for work in kernels]
     members = [_Member(n, work, schedules[n], indirect, len(kernels) == 1) for n, work in enumerate(kernels)]
-    return [Program(batch) for batch in _batches(members)]
+    return [_program(batch) for batch in _batches(members)]
 
 
 def alignment(work: Launch) -> tuple[bool, ...]:

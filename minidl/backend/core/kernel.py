@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -130,6 +131,14 @@ class Kernel:
     def nodes(self) -> list[Node]:
         """Every node, arguments first."""
         return nodes.walk(roots_of(self.stores))
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of all of it, which is the same in every process."""
+        place = {node: number for number, node in enumerate(self.nodes)}.get
+        graph = [(node.op, node.dtype.str, node.detail, *map(place, node.args)) for node in self.nodes]
+        stores = [(one.slot, one.flag, len(one.indices), *map(place, one.roots)) for one in self.stores]
+        return hashlib.sha256(repr((self, graph, stores)).encode()).hexdigest()[:32]
 
     @cached_property
     def loads(self) -> list[Node]:

@@ -12,7 +12,7 @@ import pycuda.driver as cuda
 from cuda.bindings import driver
 
 from minidl.backend.calls import Convolution, Matmul
-from minidl.backend.codegen import generate, product
+from minidl.backend.codegen import product
 from minidl.backend.core.call import Call, Work
 from minidl.backend.core.device import Device, Plan, Replay
 from minidl.backend.core.kernel import Launch
@@ -21,7 +21,7 @@ from minidl.backend.core.view import Buffer, View
 from minidl.backend.cuda import plans
 from minidl.backend.cuda.array import GPUArray
 from minidl.backend.cuda.context import Context, checked
-from minidl.backend.cuda.kernels import launchers
+from minidl.backend.cuda.kernels import ready
 from minidl.backend.cuda.memory import Pool
 from minidl.backend.cuda.operations import VECTOR_BYTES
 from minidl.backend.cuda.selection import Selector
@@ -92,10 +92,10 @@ class CudaDevice(Device):
             given.append(words)
         cache, context = kernels[0].kernel.cache, self.context
         with context:
-            ready = cache.get(frozen := tuple(key))
-            if ready is None:
-                ready = cache[frozen] = [(one, launchers(context, one)) for one in generate(kernels, self.processors)]
-            for program, launches in ready:
+            programs = cache.get(frozen := tuple(key))
+            if programs is None:
+                programs = cache[frozen] = ready(context, kernels, None)
+            for program, launches in programs:
                 scratch = self.pool.take(program.scratch) if program.scratch else None
                 parameters = program.pack_words(given, scratch.address if scratch else 0)
                 for launch, grid, block in launches:

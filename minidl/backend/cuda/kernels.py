@@ -1,10 +1,12 @@
 """Generated kernels as operations, whose operands are the arguments that lie in memory."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from minidl.backend.codegen import Schedule, alignment, generate, schedules
+from minidl.backend import cache
+from minidl.backend.codegen import Program, Schedule, alignment, generate, schedules
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer, View
 from minidl.backend.cuda.context import Context
@@ -39,19 +41,38 @@ def signature(works: Sequence[Launch], indirect: Mapping[Buffer, int] | None) ->
     return indirect is None, *[(work.kernel, *map(described, work.arguments)) for work in works]
 
 
-def launchers(context: Context, program: Any) -> list[tuple[Any, tuple[int], tuple[int]]]:
-    """For each launch of a generated program: the PyCUDA method that queues it, its grid and its block."""
+def ready(
+    context: Context, works: Sequence[Launch], indirect: Mapping[Buffer, int] | None, chosen: Sequence[Schedule] = ()
+) -> list[tuple[Program, list[tuple[Any, tuple[int], tuple[int]]]]]:
+    """The programs, each with its launches: the PyCUDA method that queues one, its grid and its block."""
     return [
-        (context.kernel(program.source, entry)._launch_kernel, (blocks,), (threads,))
-        for entry, blocks, threads in program.launches
-        if blocks
+        (
+            one,
+            [(context.kernel(one.source, entry)._launch_kernel, (n,), (size,)) for entry, n, size in one.launches if n],
+        )
+        for one in _programs(context, works, indirect, chosen)
     ]
+
+
+def _programs(
+    context: Context, works: Sequence[Launch], indirect: Mapping[Buffer, int] | None, chosen: Sequence[Schedule]
+) -> list[Program]:
+    """Through the disk, since a tiled kernel or a long batch takes tenths of a second to write."""
+    if indirect is None and not any(slot.table for work in works for slot in work.kernel.slots):
+        return generate(works, context.processors, None, chosen)  # Quick, and there may be one for every shape.
+    key = signature(works, indirect), [work.kernel.digest for work in works], chosen, context.processors
+    name = cache.entry_name("program", cache.source_digest(), key)
+    if stored := cache.read(name):
+        return [Program(*fields) for fields in json.loads(stored)]
+    programs = generate(works, context.processors, indirect, chosen)
+    cache.write(name, json.dumps(programs).encode())
+    return programs
 
 
 def _operation(
     context: Context, works: Sequence[Launch], indirect: Mapping[Buffer, int] | None, chosen: Sequence[Schedule]
 ) -> Operation:
-    ready = [(one, launchers(context, one)) for one in generate(works, context.processors, indirect, chosen)]
+    programs = ready(context, works, indirect, chosen)
     blanks = [  # Each kernel's words, with None for an address.
         [None if isinstance(one, View) else one for one in work.arguments if isinstance(one, View) or indirect is None]
         for work in works
@@ -60,10 +81,10 @@ def _operation(
     def run(addresses: Sequence[int], scratch: int, stream: Any) -> None:
         given = iter(addresses)
         words = [[next(given) if word is None else word for word in blank] for blank in blanks]
-        for program, launches in ready:
+        for program, launches in programs:
             parameters = program.pack_words(words, scratch)
             for launch, grid, block in launches:
                 start_early(context, stream)
                 launch(grid, block, parameters, 0, stream)
 
-    return Operation(max((program.scratch for program, _ in ready), default=0), run)
+    return Operation(max((program.scratch for program, _ in programs), default=0), run)
