@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from minidl.backend.core import recording
+from minidl.backend.core.array import from_host
 from minidl.backend.core.compute import position
 from minidl.backend.core.device import Device
-from minidl.backend.core.dtypes import DType, float32, float64, wide
+from minidl.backend.core.dtypes import DType, float32, float64, int64, wide
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.operators import cos, log, philox, sqrt
 from minidl.backend.core.scalar import Scalar
@@ -54,10 +55,11 @@ def draw(device: Device, shape: Shape) -> tuple[Any, ...]:
     recorder = recording.current.recorder
     if recorder is None:
         return random_state._seed, random_state._advance(1), 0, position(shape)
-    # The draw's number is an argument too, so that layers which differ only in it share their kernels.
-    earlier, recorder.draws = recorder.draws, recorder.draws + 1
+    recorder.draws += 1
     key = recorder.late(device, "seed", lambda: random_state._seed)
-    return key, recorder.late(device, ("draw", earlier), lambda: random_state._draws + earlier), 0, position(shape)
+    # In memory, so that layers which differ only in this number share their kernels.
+    earlier = from_host(recorder.draws - 1, device, int64)
+    return key, recorder.late(device, "draws", lambda: random_state._draws), earlier, position(shape)
 
 
 def mark() -> tuple[int, int]:

@@ -78,6 +78,11 @@ def capture(case, *arguments):
 
     cpu.status  # noqa: B018 - It outlives the case, so it is made first.
     running = mock.patch("minidl.backend.cpu.device.execute", run)
-    with running, mock.patch.object(cpu, "allocate", allocate), np.errstate(all="ignore"):
+    with (
+        running,
+        mock.patch("minidl.backend.cpu.choice.mode", "numpy"),
+        mock.patch.object(cpu, "allocate", allocate),
+        np.errstate(all="ignore"),
+    ):
         case(*arguments)
     return trials
