@@ -3,7 +3,6 @@
 import argparse
 import os
 import re
-import subprocess
 import sys
 import time
 from collections import Counter
@@ -42,13 +41,6 @@ def _parser() -> argparse.ArgumentParser:
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-def _commit() -> str:
-    root = Path(__file__).parent.parent
-    if not (root / ".git").exists():
-        return "unknown"
-    return subprocess.check_output(["git", "describe", "--always", "--dirty"], cwd=root, text=True).strip()
 
 
 def _chosen(options: argparse.Namespace) -> list[Case]:
@@ -124,7 +116,7 @@ def main(arguments: list[str] | None = None) -> int:
     settings = {"seconds": options.seconds, "profile": bool(options.profile), "timeout": options.timeout}
     settings["data"] = str(options.data)
     run = datetime.now(UTC).isoformat(timespec="seconds")
-    common = {"commit": options.commit or _commit(), "run": run, "cores": _cores()}
+    common = {"commit": options.commit or results.commit(), "run": run, "cores": _cores()}
     started, failed, copy_rate = time.perf_counter(), [], None
     for case, figures in run_all(cases, options.jobs, settings):
         profile = figures.pop("profile", None)

@@ -1,6 +1,7 @@
 """Write the results file's figures into docs/performance.md, its chart and the README's headline."""
 
 import argparse
+import json
 import re
 import sys
 from collections import Counter
@@ -69,6 +70,8 @@ def write(entries: list[results.Entry], root: Path) -> str:
         places[make.__name__] = f"{text}\n\nMeasured on {origin}." if origin else text
     speed_ups, title = tables.speed_ups(sheet), f"Training steps on {sheet.origin()}".replace("\\", "")
     places |= {"setup": _setup(sheet), "chart": f"![The speed-up of each workload]({_CHART})"}
+    if (sweep := root / "benchmarks" / "sweep.json").exists():
+        places["sweep"] = tables.sweep(json.loads(sweep.read_text(encoding="utf-8")))
     pages = {root / "docs" / "performance.md": places, root / "README.md": {"headline": (headline := _headline(sheet))}}
     texts = {path: filled(path.read_text(encoding="utf-8"), own, path) for path, own in pages.items()}
     chart.draw(speed_ups, title, root / "docs" / _CHART)

@@ -1,6 +1,7 @@
 """The results file: a JSON list with one entry for each case."""
 
 import json
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,14 @@ Entry = dict[str, Any]
 def key(entry: Entry) -> tuple[str, str, str, str]:
     """The case that an entry belongs to."""
     return entry["suite"], entry["name"], entry["contender"], entry["variant"]
+
+
+def commit() -> str:
+    """The commit that is checked out."""
+    root = Path(__file__).parent.parent
+    if not (root / ".git").exists():
+        return "unknown"
+    return subprocess.check_output(["git", "describe", "--always", "--dirty"], cwd=root, text=True).strip()
 
 
 def read(path: Path) -> list[Entry]:

@@ -9,10 +9,8 @@ import json
 import math
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -23,7 +21,7 @@ import torch
 
 import minidl as md
 import minidl.torch
-from benchmarks import with_minidl
+from benchmarks import results, tables, with_minidl
 from benchmarks.cases import Case
 from benchmarks.shapes import Problem, problems
 from benchmarks.timing import Card
@@ -124,20 +122,6 @@ def _copy_rate() -> tuple[str, float]:
     return torch.cuda.get_device_name(), 2**30 / _graphed(partial(target.copy_, source))
 
 
-def summary(sweep: dict[str, Any]) -> list[list[str]]:
-    """For each family: its shapes, the mean and the worst of minidl's time over PyTorch's, and over the floor."""
-    families = defaultdict(list)
-    for one in sweep["shapes"]:
-        families[one["family"]] += [one] * ("error" not in one)
-    rows = []
-    for family, found in families.items():
-        ratios = [one["us"] / one["torch_us"] for one in found] or [math.nan]
-        floors = [one["us"] * sweep["bytes_per_us"] / one["bytes"] for one in found] or [math.nan]
-        figures = statistics.geometric_mean(ratios), max(ratios), statistics.median(floors)
-        rows.append([family, str(len(found)), *(f"{figure:.2f}" for figure in figures)])
-    return rows
-
-
 def main() -> None:
     """Measure every shape, or those whose family or name holds a word."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
@@ -145,6 +129,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--out", type=Path, default=DEFAULT_PATH)
     parser.add_argument("--profile", type=Path, help="a file for the profiles of the shapes on which minidl is slower")
+    parser.add_argument("--commit", help="the commit to record, for a copy with no .git")
     options = parser.parse_args()
     if options.words and options.out == DEFAULT_PATH:
         parser.error("A part of the sweep would replace the published figures. Name another --out.")
@@ -158,9 +143,15 @@ def main() -> None:
     if options.profile:
         options.profile.write_text("\n".join(profiles), encoding="utf-8")
     shapes = [{key: round(x, 1) if type(x) is float else x for key, x in one.items()} for one in shapes]
-    sweep = {"card": card, "torch": torch.__version__, "bytes_per_us": round(rate), "shapes": shapes}
+    sweep = {
+        "card": card,
+        "commit": options.commit or results.commit(),
+        "torch": torch.__version__,
+        "bytes_per_us": round(rate),
+        "shapes": shapes,
+    }
     options.out.write_text(json.dumps(sweep).replace('{"family"', '\n{"family"') + "\n", encoding="utf-8")
-    print(*map("  ".join, summary(sweep)), sep="\n")
+    print(tables.sweep(sweep))
     for one in sorted(shapes, key=lambda one: one.get("us", math.inf) / one.get("torch_us", 1))[-25:]:
         print(one["family"], one["name"], one.get("error") or f"{one['us']} us, PyTorch {one['torch_us']}")
 

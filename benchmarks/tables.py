@@ -2,9 +2,10 @@
 
 import statistics
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from benchmarks.cases import CONTENDERS, CPU_CORES, EAGER, GROWTH, KERNELS, SMALL
-from benchmarks.sheet import MISSING, PEERS, Sheet, cell, mebibytes, ratio, table
+from benchmarks.sheet import MISSING, PEERS, Sheet, cell, mebibytes, plain, ratio, table
 from benchmarks.workloads import HELD_OUT, ON_THE_CPU, WORKLOADS
 
 STEPS = (*WORKLOADS, *HELD_OUT)
@@ -77,6 +78,25 @@ def kernels(sheet: Sheet) -> str:
     rate = ratio(sheet.get("least_bytes", "kernels", "copy"), sheet.get("us", "kernels", "copy"), 1e-6)
     header = ["µs", "minidl", "PyTorch eager", "torch.compile", "Floor", "minidl / floor"]
     return f"{table(header, map(row, KERNELS[1:]))}\n\nCopy rate: {cell(rate, ' TB/s', 2)}."
+
+
+def sweep(found: dict[str, Any]) -> str:
+    """The sweep's file, by family."""
+    families: dict[str, list[tuple[float, float]]] = {}
+    for one in found["shapes"]:
+        if "error" not in one:
+            ratios = one["us"] / one["torch_us"], one["us"] * found["bytes_per_us"] / one["bytes"]
+            families.setdefault(one["family"], []).append(ratios)
+    rows = []
+    for family, measured in families.items():
+        times, floors = zip(*measured)
+        figures = statistics.geometric_mean(times), max(times), statistics.median(floors)
+        counts = len(times), sum(time > 1 for time in times)
+        rows.append([family, *map(str, counts), *(cell(figure, "×", 2) for figure in figures)])
+    header = ["Family", "Shapes", "Slower", "minidl / PyTorch: mean", "worst", "minidl / floor: median"]
+    failed = sum("error" in one for one in found["shapes"])
+    origin = f"Measured on {plain(found['card'])} at commit {plain(found['commit'])}."
+    return f"{table(header, rows)}\n\n{origin}" + f" {failed} shapes failed." * bool(failed)
 
 
 def startup(sheet: Sheet) -> str:

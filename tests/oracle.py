@@ -8,6 +8,8 @@ import minidl as md
 FLOATS = ["float32", "float16", "bfloat16"]
 # A few roundings of the dtype, relative to the largest expected value.
 TOLERANCE = {"float64": 1e-10, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+# Below these, float16 underflows and the reference's own rounding shows.
+SMALLEST = {"float16": 1e-4, "bfloat16": 1e-12}
 
 
 def normal(*shape, seed=0):
@@ -24,6 +26,11 @@ def assert_close(actual, expected, dtype="float32"):
     assert actual.shape == expected.shape
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=TOLERANCE[dtype] * max(scale, 1e-2))
+    if dtype in SMALLEST:
+        # That allows anything in entries far below the largest, so most must also have the right sign and size.
+        counted = np.isfinite(expected) & (np.abs(expected) > SMALLEST[dtype] * max(scale, 1))
+        lost = np.abs(actual[counted] - expected[counted]) > np.abs(expected[counted]) / 2
+        assert lost.sum() <= 2 + lost.size / 4, f"{lost.sum()} of {lost.size} entries are off by more than half."
 
 
 def check(ours, theirs, *arrays, dtype="float32", second=False):

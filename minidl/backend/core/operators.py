@@ -21,6 +21,7 @@ class Operators:
     __slots__ = ()
     __array_ufunc__ = None  # Makes `ndarray * tensor` call `__rmul__`.
     _priority: ClassVar[int]
+    _apply_primitive: ClassVar[Formula]  # Makes a symbol. Set by scalar.py, whose symbols are built on this class.
 
     @classmethod
     def _apply(cls, formula: Formula, operands: tuple[Any, ...]) -> Any:
@@ -92,9 +93,7 @@ def lift(formula: Formula) -> Formula:
 
 def _primitive(name: str, doc: str = "") -> Formula:
     def formula(*operands: Any) -> Any:
-        from minidl.backend.core.scalar import apply_primitive  # Symbols are built on this module's mixin.
-
-        return apply_primitive(name, operands)
+        return Operators._apply_primitive(name, operands)
 
     formula.__name__, formula.__qualname__, formula.__doc__ = name, name, doc
     return lift(formula)

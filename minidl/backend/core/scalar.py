@@ -147,6 +147,9 @@ def apply_primitive(name: str, operands: Sequence[Any]) -> Any:
     return number
 
 
+Operators._apply_primitive = staticmethod(apply_primitive)
+
+
 def _common_type(name: str, typing: str, arguments: Sequence[Scalar]) -> tuple[DType, bool]:
     dtype, weak = dtypes.result_type((x.dtype, x._weak) for x in arguments)
     if is_float(dtype):

@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 
-from minidl.backend.core import dtypes
+from minidl.backend.core import dtypes, nodes
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.view import Buffer, LateBuffer, View
 from minidl.backend.cpu.device import execute
@@ -53,8 +53,17 @@ class Trial(NamedTuple):
                 actual, wanted = (one.view(dtype).astype(np.float64) for one in (data, self.after[buffer]))
             # The rounding error of a sum of values near 1 grows with the root of their number.
             terms = max(work.kernel.inner_size for work in self.kernels)
-            slack = TOLERANCES[dtypes.wide(dtype).name] * max(terms**0.5 / 10, 1)
-            np.testing.assert_allclose(actual, wanted, TOLERANCES[dtype.name], slack, err_msg=self.name)
+            computed = self._tolerance(buffer, dtypes.wide(dtype))
+            slack = computed * max(terms**0.5 / 10, 1)
+            np.testing.assert_allclose(actual, wanted, max(TOLERANCES[dtype.name], computed), slack, err_msg=self.name)
+
+    def _tolerance(self, buffer, dtype):
+        """That of the narrowest type in which any arithmetic behind a buffer is done."""
+        stores = [
+            one for work in self.kernels for one in work.kernel.stores if work.arguments[one.slot].buffer is buffer
+        ]
+        behind = [node for node in nodes.walk(one.value for one in stores) if node.op not in ("load", "constant")]
+        return max(TOLERANCES.get(one.name, 0) for one in (dtype, *(node.dtype for node in behind)))
 
 
 def capture(case, *arguments):
