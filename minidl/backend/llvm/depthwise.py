@@ -120,6 +120,7 @@ def _driver(dtype: DType, lanes: int, for_weight: bool, ragged: bool) -> str:
     with task.loop(first // words.across, end // words.across + 1) as pixel:
         source, target = words.sources.pointer()[pixel], padded + pixel * words.across
         with task.when(source >= 0), task.loop(channels.start, channels.stop, lanes) as channel:
+            (image + source + (channel + 8 * words.channels)).prefetch()
             (target + channel).store((image + source + channel).load(lanes, mask(channel)))
         with task.when(source < 0), task.loop(channels.start, channels.stop, lanes) as channel:
             (target + channel).store(task.constant(0, dtype, lanes))

@@ -26,6 +26,7 @@ def render(kernel: Kernel, body: Sequence[Statement], sizes: Sequence[Value], wi
 class _Renderer:
     def __init__(self, kernel: Kernel, sizes: Sequence[Value], width: int) -> None:
         self.kernel, self.width = kernel, width
+        self.down_columns = kernel.inner and len(kernel.shape) - 1 not in kernel.inner
         task = self.task = Task()
         self.arguments = [task.words[number] for number in range(len(kernel.slots) + 1)]
         self.variables = {size.detail: task.words[number] for number, size in enumerate(sizes, len(self.arguments))}
@@ -78,8 +79,11 @@ class _Renderer:
 
     def place(self, access: Access) -> Pointer:
         """One pointer if the lanes are neighbours or share their place, else one for each."""
-        offset = _first_of_run(access.offset, self.definitions) or access.offset
-        return self.arguments[access.slot].pointer(stored_as(self.kernel.slots[access.slot].dtype)) + self.value(offset)
+        offset, slot = _first_of_run(access.offset, self.definitions) or access.offset, self.kernel.slots[access.slot]
+        place = self.arguments[access.slot].pointer(stored_as(slot.dtype)) + self.value(offset)
+        if self.down_columns and access.vector and any(slot.strides[:-1]):
+            (place + self.width).prefetch()  # The processor does not foresee the next column.
+        return place
 
     def mask(self, guard: Register | None, lanes: int) -> Register:
         own = self.task.first_lanes(lanes, self.width)

@@ -10,7 +10,7 @@ from minidl.backend.core.dtypes import DType
 from minidl.backend.llvm.ir import Function, Register, Variable, least, multiply_add
 from minidl.backend.llvm.jobs import pieces
 
-LOOK_AHEAD = 16  # How far past a tile's first row its table is read.
+LOOK_AHEAD = 16  # How far past their ends the tables are read, to fetch elements before they are needed.
 
 
 @functools.cache
@@ -66,14 +66,16 @@ def pack_panels(dtype: DType, lanes: int, transposing: bool) -> str:
             with function.when(rest >= lanes if whole else rest < lanes):
                 mask = None if whole else function.first_lanes(rest, lanes)
                 if not transposing:
+                    column = source + columns.pointer()[left]
                     with function.loop(top, least(top + lanes, depth)) as term:
-                        place = source + columns.pointer()[left] + terms.pointer()[term]
-                        (target + (term - top) * step).store(place.load(lanes, mask))
+                        (target + (term - top) * step).store((column + terms.pointer()[term]).load(lanes, mask))
+                        (column + terms.pointer()[term + LOOK_AHEAD]).prefetch()
                     continue
                 first = source + terms.pointer()[top]
                 places = [first + columns.pointer()[least(left + lane, count - 1)] for lane in range(lanes)]
                 for lane, place in enumerate(places):
                     (staged + lane * lanes).store(place.load(lanes, mask))
+                    (place + 4 * LOOK_AHEAD).prefetch()  # The processor follows only a few streams by itself.
         if transposing:
             lines = _transposed([(staged + lane * lanes).load(lanes) for lane in range(lanes)])
             for lane, line in enumerate(lines):
