@@ -98,9 +98,13 @@ class _Launch:
                 start, flat = flat % count, flat // count
             tile, size = self.tile[axis], self.kernel.shape[axis]
             start = writer.let(f"i{axis}", (start * (lanes if axis == self.last else 1)).to(writer.index))
-            along[axis] = [writer.let(f"i{axis}", start * tile + step) for step in range(tile)]
+            spaced = self.schedule.spaced and tile > 1
+            gap = writer.size(f"count{axis}", self.counts[axis]) if spaced else 1
+            corner = start if spaced else start * tile
+            along[axis] = [writer.let(f"i{axis}", corner + gap * step if step else corner) for step in range(tile)]
             if size % tile:
-                for coordinate in along[axis][size % tile if writer.static else 1 :]:
+                whole = size // self.counts[axis] if spaced else size % tile  # The steps that are always inside.
+                for coordinate in along[axis][whole if writer.static else 1 :]:
                     writer.limits[axis, coordinate] = writer.let(
                         "inside", coordinate < writer.size(f"size{axis}", size)
                     )

@@ -27,6 +27,7 @@ class Schedule(NamedTuple):
     tile: Shape = ()
     parts: int = 1
     rows: bool = False  # Whether the last axis is inner, so that neighbouring threads work on the same reduction.
+    spaced: bool = False  # Whether a tile's vectors are spread over each axis, so that a warp's accesses have no gaps.
 
     @property
     def threads(self) -> int:
@@ -101,7 +102,13 @@ def _guesses(kernel: Kernel, aligned: Sequence[bool], processors: int) -> Iterat
         width = 4
     shares = len(kernel.shape) > 1 and not kernel.inner and width > 1 and _per_channel(kernel)
     tile = _tile(kernel, {len(kernel.shape) - 2: 4}) if shares and kernel.size >= 2 * filling * width else ()
-    yield _spread(kernel, width, tile, processors)
+    yield (plain := _spread(kernel, width, tile, processors)._replace(spaced=bool(tile)))
+    if plain.parts > 1 and not rows and kernel.passes.inner_stores and kernel.passes.stages == 1:
+        # Columns that also store take many registers, and gain from longer runs of neighbours.
+        items = kernel.outer_size // width
+        across = next(one for one in (32, 16, 8, 4, 2, 1) if -items % one <= items // 7)
+        parts = max(2 * processors // -(-items // across), 1)
+        yield plain._replace(outer_lanes=across, inner_lanes=THREADS // across, parts=parts)
 
 
 def _spread(kernel: Kernel, width: int, tile: Shape, processors: int, threads: int = THREADS) -> Schedule:

@@ -19,10 +19,13 @@ _NEIGHBOURS = 8  # How many of a buffer's nearest users are tried, which keeps t
 
 
 def merge_kernels(trace: Trace) -> None:
-    """Largest first: a merge of small kernels could come between two large ones and keep them apart."""
+    """Largest first: a merge of small kernels could come between two large ones and keep them apart.
+
+    Among equals, a kernel goes first with one that reads its result.
+    """
     items, order = dict(enumerate(trace.items)), Order(trace.items)
     users: dict[Buffer, list[int]] = defaultdict(list)  # Sorted.
-    queue: list[tuple[int, int, int]] = []
+    queue: list[tuple[int, bool, int, int]] = []
 
     def offer(place: int) -> None:
         work = items[place]
@@ -36,13 +39,14 @@ def merge_kernels(trace: Trace) -> None:
             if buffer.memory is None or buffer.nbytes > 8:  # Status words are shared by kernels with nothing in common.
                 for other in heapq.nsmallest(_NEIGHBOURS, around, key=lambda other: abs(other - place)):
                     size = max(work.kernel.size, cast(Launch, items[other]).kernel.size)
-                    heapq.heappush(queue, (-size, min(place, other), max(place, other)))
+                    first, second = sorted((place, other))
+                    heapq.heappush(queue, (-size, first not in order.before.get(second, ()), first, second))
 
     for place in items:
         offer(place)
     tried = set()
     while queue:
-        _, first, second = heapq.heappop(queue)
+        _, _, first, second = heapq.heappop(queue)
         if first not in items or second not in items or not order.can_join(first, second):
             continue
         earlier, later = items[first], items[second]
