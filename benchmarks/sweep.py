@@ -9,10 +9,11 @@ import json
 import math
 import multiprocessing
 import os
+import random
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -135,22 +136,21 @@ def main() -> None:
         parser.error("A part of the sweep would replace the published figures. Name another --out.")
     titles = [f"{one.family} {one.name}" for one in problems()]
     chosen = [n for n, title in enumerate(titles) if any(word in title for word in options.words or [""])]
+    random.Random(0).shuffle(chosen)  # So that a run which is stopped has some of each family.
     pool = ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), _start)
     with tempfile.NamedTemporaryFile() as lock, pool:
-        shapes = list(pool.map(partial(_measure, lock.name), chosen))
         card, rate = pool.submit(_copy_rate).result()
-    profiles = [f"{one['family']} {one['name']}\n{one.pop('profile')}\n" for one in shapes if "profile" in one]
-    if options.profile:
-        options.profile.write_text("\n".join(profiles), encoding="utf-8")
-    shapes = [{key: round(x, 1) if type(x) is float else x for key, x in one.items()} for one in shapes]
-    sweep = {
-        "card": card,
-        "commit": options.commit or results.commit(),
-        "torch": torch.__version__,
-        "bytes_per_us": round(rate),
-        "shapes": shapes,
-    }
-    options.out.write_text(json.dumps(sweep).replace('{"family"', '\n{"family"') + "\n", encoding="utf-8")
+        found, profiles, commit = {}, [], options.commit or results.commit()
+        futures = {pool.submit(_measure, lock.name, number): number for number in chosen}
+        for future in as_completed(futures):
+            one = future.result()
+            profiles += [f"{titles[futures[future]]}\n{one.pop('profile')}\n"] if "profile" in one else []
+            found[futures[future]] = {key: round(x, 1) if type(x) is float else x for key, x in one.items()}
+            shapes = [found[number] for number in sorted(found)]
+            sweep = {"card": card, "commit": commit, "bytes_per_us": round(rate), "shapes": shapes}
+            options.out.write_text(json.dumps(sweep).replace(' {"family"', '\n{"family"') + "\n", encoding="utf-8")
+            if options.profile:
+                options.profile.write_text("\n".join(profiles), encoding="utf-8")
     print(tables.sweep(sweep))
     for one in sorted(shapes, key=lambda one: one.get("us", math.inf) / one.get("torch_us", 1))[-25:]:
         print(one["family"], one["name"], one.get("error") or f"{one['us']} us, PyTorch {one['torch_us']}")
