@@ -21,9 +21,8 @@ from minidl.backend.llvm.lowering import jobs_for
 from minidl.backend.llvm.runtime import JobField
 
 _MOST_KEPT = 2**28  # Bytes, for programs that meet ever new shapes.
-_WORTH_MOVING = (
-    2**15
-)  # Cycles. Any idle thread may take such a task, while a few small ones stay with the first threads.
+# Cycles. Any idle thread may take such a task, while a few smaller ones stay with the first threads.
+_WORTH_MOVING = 2**15
 _programs: dict[Any, Program] = {}
 _kept = 0
 
@@ -77,6 +76,7 @@ def program_for(work: Work, machine: Machine) -> Program:
         if _kept > _MOST_KEPT:
             _programs.clear()
             _kept = 0
+        # Each operand gets a buffer of its own, by which it is known among the jobs' words. So does a number.
         operands = operands_of(work)
         buffers = [Buffer(work.outputs[0].buffer.device, 0) for _ in operands]
         views = [

@@ -79,7 +79,7 @@ class Pool:
             acquire(lock := _python("PyThread_allocate_lock")(), 1)
             start = PoolField.WORKERS + number * LINE
             record[start : start + len(runtime.WorkerField)] = [self._record, number, lock, 0, *calls]
-            _python("PyThread_start_new_thread", _WORD, _WORD)(serve, self._record + 8 * start)  # Any may fail.
+            _python("PyThread_start_new_thread", _WORD, _WORD)(serve, self._record + 8 * start)
         return lead
 
     def run(self, jobs: int, count: int, words: int, bases: int, threads: int, room: int) -> None:
@@ -97,9 +97,8 @@ class Pool:
             run[: RunField.STOP] = [jobs, count, words, self._perform, bases, start + 8 * LINE, threads, place, room]
             if helped and self._lead is None:
                 self._lead = self._start()
-            while not (
-                self._lead(self._record, start, _SLICE_CYCLES) if helped else self._share(start, 0, _SLICE_CYCLES)
-            ):
+            enter, first, second = (self._lead, self._record, start) if helped else (self._share, start, 0)
+            while not enter(first, second, _SLICE_CYCLES):
                 pass
             del held
         finally:

@@ -51,7 +51,7 @@ def offsets(axes: Axes) -> np.ndarray[Any, Any]:
     return _table(((rounded, stride), *others))[: size_of(axes)]
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(64)
 def _table(axes: Axes) -> np.ndarray[Any, Any]:
     table = np.zeros(1, np.int64)
     for size, stride in axes:

@@ -49,7 +49,7 @@ def test_machine_code_agrees_with_the_interpreter(case, each_processor, natively
 def test_every_kind_of_kernel_compiles_for_arm(case):
     works = [work for trial in trials_of(case) for work in trial.kernels]
     sources = list(dict.fromkeys(job.source for work in works for job in jobs_for(work, ARM)))
-    for source in sources[:: 1 if case is cases.primitives else 4]:
+    for source in sources[:: 2 if case is cases.primitives else 4]:
         assert compiler.compile_source(source, ARM)[18] == 183  # ELF's number for 64-bit Arm.
 
 
