@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,9 @@ from benchmarks import results, tables, with_minidl
 from benchmarks.cases import Case
 from benchmarks.shapes import Problem, problems
 from benchmarks.timing import Card
+from minidl.backend.core.call import Call
+from minidl.backend.core.device import launch
+from minidl.tensors.gradients import set_raw_grad
 
 DEFAULT_PATH = Path(__file__).with_name("sweep.json")
 
@@ -39,18 +43,28 @@ def _operands(library: Any, problem: Problem, device: str) -> list[Any]:
     return [*map(drawn, problem.shapes)]
 
 
+@dataclass(frozen=True, eq=False)
+class _Network(Call):
+    """Stands for the layers between a result and its gradient, which keep the two passes in separate kernels."""
+
+    def lower(self) -> None:
+        """It takes no time."""
+
+
 def with_minidl_kernels(problem: Problem, device: str) -> tuple[Callable[[], Any], Any]:
-    """A compiled step, and the tensor whose `grad` holds its result. A returned result would cost a library a copy."""
+    """A compiled step, and the tensor whose gradient holds its result. A returned one would cost a library a copy."""
     operands = _operands(minidl.torch, problem, device)
-    weights = md.randn_like(problem.function(minidl.torch, *operands).detach())
+    weights = problem.function(minidl.torch, *operands).detach().clone()
+    weights.copy_(md.randn_like(weights))
     holder = md.zeros_like(weights).requires_grad_()
 
     def step() -> None:
         for operand in operands:
             operand.grad = None
         result = problem.function(minidl.torch, *operands)
-        holder.grad = result.detach()
+        set_raw_grad(holder, kept := result.detach())
         if problem.trains:
+            launch(weights._data.buffer.device, _Network((kept._data, weights._data), (weights._data,)))
             result.backward(weights)
 
     return md.compile(step), holder

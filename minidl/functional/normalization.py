@@ -12,7 +12,7 @@ from minidl.backend.core.reductions import moments_of, sum_of
 from minidl.backend.core.scalar import Scalar
 from minidl.functional.inputs import require_floating, require_number, require_same_device, split_channels
 from minidl.functional.spatial import Sizes, per_axis
-from minidl.tensors.elementwise import apply, evaluate
+from minidl.tensors.elementwise import apply, broadcast_to, evaluate
 from minidl.tensors.tensor import Tensor
 
 
@@ -74,9 +74,34 @@ def group_norm(
     _check_channels("group_norm", x, weight=weight, bias=bias)
     check_settings("group_norm", eps)
     groups = split_channels("group_norm", x.shape[1], num_groups)
+    if x.size and x.element_strides[1] == 1 and math.prod(x.shape[2:]) > 1:
+        return _through_channels(x, groups, weight, bias, float(eps))
     weight, bias = (None if one is None else one.reshape(*groups, *(1,) * (x.ndim - 2)) for one in (weight, bias))
     grouped = x.reshape(len(x), *groups, *x.shape[2:])
     return _standardize(grouped, weight, bias, tuple(range(2, x.ndim + 1)), float(eps)).reshape(x.shape)
+
+
+def _through_channels(x: Tensor, groups: Shape, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """A group norm from each channel's statistics. With the channels last, a group's few would be slow to walk."""
+    wide = apply(widened, (x,))
+    means, variances = evaluate(_moments, (wide,), tuple(range(2, x.ndim)))
+    grouped = [None if one is None else one.reshape(-1, *groups) for one in (means, variances, weight, bias)]
+    pooled = evaluate(_pooled, (*grouped, 1 / groups[1], eps), (2,), fused=True)
+    scale, shift = (broadcast_to(one, (len(x), *groups)).reshape(means.shape) for one in pooled)
+    return apply(_normalized, (wide, means, scale, None, shift)).astype(x.dtype)
+
+
+def _moments(x: Scalar) -> tuple[Scalar, ...]:
+    return tuple(moments_of(x))
+
+
+def _pooled(
+    mean: Scalar, variance: Scalar, weight: Scalar | None, bias: Scalar | None, share: Scalar, eps: Scalar
+) -> tuple[Scalar, Scalar]:
+    """What multiplies the deviations from a channel's mean, and what that mean becomes."""
+    whole, spread = moments_of(mean)
+    inverse = rsqrt(spread + sum_of(variance) * share + eps)
+    return inverse if weight is None else inverse * weight, _normalized(mean, whole, inverse, weight, bias)
 
 
 def check_settings(name: str, eps: float, momentum: float | Tensor | None = None) -> None:

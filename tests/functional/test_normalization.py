@@ -214,3 +214,15 @@ def test_an_empty_batch_gives_zero_gradients_and_no_nan(device, layer):
 def test_bad_input_is_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+@pytest.mark.parametrize(("groups", "affine"), [(2, True), (6, True), (1, False)])
+def test_group_norm_with_the_channels_last(device, groups, affine, dtype):
+    def norm(functions):
+        return lambda x, *parameters: functions.group_norm(x.permute(0, 3, 1, 2), groups, *parameters)
+
+    parameters = [normal(6), normal(6, seed=1)] * affine
+    check(norm(F), norm(TF), normal(3, 4, 5, 6) + normal(6), *parameters, dtype=dtype, second=dtype == "float64")
+    x = md.tensor(10_000 + np.arange(4).reshape(1, 1, 2, 2), "float32").permute(0, 3, 1, 2)
+    assert_close(F.group_norm(x, 1).permute(0, 2, 3, 1).flatten(), [-1.34163542, -0.44721181, 0.44721181, 1.34163542])

@@ -1,6 +1,7 @@
 """Substitutes a map into the kernels that read its result, where recomputing it costs less than storing it."""
 
 import bisect
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -115,6 +116,7 @@ def _substituted(producer: Launch, reader: Launch) -> Launch | None:
     """`reader` computing for itself what it loaded from `producer`; None if it cannot."""
     buffer, _, target = producer.accesses[producer.kernel.written[0]]
     numbers = [number for number, access in enumerate(reader.accesses) if access.buffer is buffer]
+    fastest = math.prod(reader.kernel.shape[-1:])
     for number in numbers:
         reader = reshaped(reader, split_axes(reader.kernel.shape, reader.kernel.slots[number].strides, target.strides))
     positions = {}
@@ -133,6 +135,10 @@ def _substituted(producer: Launch, reader: Launch) -> Launch | None:
 
     stores = rewritten(reader.kernel.stores, substitute)
     fused = rebuilt(reader, stores, accesses, names=producer.kernel.names + reader.kernel.names)
+    # A small map is not worth cutting a large kernel's fastest axis into pieces too short for whole vectors.
+    large = reader.kernel.size >= max(_LAUNCH // 16, 16 * producer.kernel.size)
+    if large and fused.kernel.shape and math.gcd(fused.kernel.shape[-1], 8) < math.gcd(fastest, 8):
+        return None
     return fused if is_sound(fused, reader, reads(producer)) else None
 
 

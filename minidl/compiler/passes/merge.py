@@ -25,7 +25,7 @@ def merge_kernels(trace: Trace) -> None:
     """
     items, order = dict(enumerate(trace.items)), Order(trace.items)
     users: dict[Buffer, list[int]] = defaultdict(list)  # Sorted.
-    queue: list[tuple[int, bool, int, int]] = []
+    queue: list[tuple[list[int], bool, int, int]] = []
 
     def offer(place: int) -> None:
         work = items[place]
@@ -38,9 +38,9 @@ def merge_kernels(trace: Trace) -> None:
             listed.insert(at, place)
             if buffer.memory is None or buffer.nbytes > 8:  # Status words are shared by kernels with nothing in common.
                 for other in heapq.nsmallest(_NEIGHBOURS, around, key=lambda other: abs(other - place)):
-                    size = max(work.kernel.size, cast(Launch, items[other]).kernel.size)
+                    sizes = sorted((-work.kernel.size, -cast(Launch, items[other]).kernel.size))
                     first, second = sorted((place, other))
-                    heapq.heappush(queue, (-size, first not in order.before.get(second, ()), first, second))
+                    heapq.heappush(queue, (sizes, first not in order.before.get(second, ()), first, second))
 
     for place in items:
         offer(place)
