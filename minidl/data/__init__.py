@@ -5,12 +5,17 @@ from minidl.data.augmentation import Augment
 from minidl.data.batches import count_batches
 from minidl.data.datasets import Splits, class_names, digits, load
 from minidl.data.idx import read_idx
+from minidl.data.image_folder import ImageFolder
 from minidl.data.images import Images, read_images
 from minidl.data.layouts import as_images
 from minidl.data.lengths import LengthBatches
+from minidl.data.samplers import PK, ClassBalanced
 
 __all__ = [
+    "PK",
     "Augment",
+    "ClassBalanced",
+    "ImageFolder",
     "Images",
     "LengthBatches",
     "Splits",

@@ -15,6 +15,7 @@ from minidl.backend.core.device import Device
 from minidl.backend.core.dtypes import DType
 from minidl.data.columns import Column
 from minidl.data.parts import Parts, common_length, parts_of
+from minidl.data.samplers import Sampler, sampled
 from minidl.data.window import Window
 from minidl.tensors import Tensor
 
@@ -36,8 +37,19 @@ class ArrayBatches:
 
     once = False
 
-    def __init__(self, x: Any, y: Any, batch_size: int, drop_last: bool, device: Device, floating: DType) -> None:
-        self.columns = {name: Column(name, values, floating) for name, values in parts_of(x, y).items()}
+    def __init__(
+        self,
+        x: Any,
+        y: Any,
+        batch_size: int,
+        drop_last: bool,
+        device: Device,
+        floating: DType,
+        weights: Any = None,
+        sampler: Sampler | None = None,
+    ) -> None:
+        self._sampler = sampler
+        self.columns = {name: Column(name, values, floating) for name, values in parts_of(x, y, weights).items()}
         self.fields = {name: column.fields for name, column in self.columns.items() if column.fields}
         self.samples, self._device = common_length(self.columns), device
         self.count = count_batches(self.samples, batch_size, drop_last)
@@ -73,18 +85,30 @@ class ArrayBatches:
     def shuffled(self, key: tuple[int, int], done: int) -> Iterator[tuple[int, bool]]:
         """Ready the window for each batch of the epoch `key` but the first `done`; yield (size, is last)."""
         ready, self._ready = self._ready, None
+        order = None
+        if self._sampler is not None:
+            labels = self.columns["y"].read(range(self.samples)) if "y" in self.columns else None
+            order = sampled(self._sampler, labels, self._size, key)
         for batches, rows in self._windows():
             if done >= batches.stop:
                 continue
             first = max(done, batches.start)
-            if not self._whole:
-                self._window.fill(self.columns, self._scattered(rows, key))
-            if ready != (key, done):
-                self._window.shuffle(len(rows), key, rows.start, (first - batches.start) * self._size)
+            skipped = (first - batches.start) * self._size
+            if order is not None:
+                places = order[rows.start : rows.stop]
+                if not self._whole:
+                    distinct, places = np.unique(places, return_inverse=True)
+                    self._window.fill(self.columns, distinct)
+                self._window.arrange(places, skipped)
+            elif ready != (key, done):
+                if not self._whole:
+                    self._window.fill(self.columns, self._scattered(rows, key))
+                self._window.shuffle(len(rows), key, rows.start, skipped)
             yield from itertools.repeat((self._size, False), min(batches.stop, self.count - 1) - first)
             if batches.stop == self.count:
                 yield self._last_size, True
-        if self._whole:  # Now, while the device is still busy, and not once the host has waited for the epoch's end.
+        # Now, while the device is still busy, and not once the host has waited for the epoch's end.
+        if self._whole and order is None:
             self._ready = (key[0], key[1] + 1), 0
             self._window.shuffle(self.samples, self._ready[0], 0, 0)
 

@@ -15,6 +15,7 @@ from minidl.backend.core import dtypes
 from minidl.backend.core.array import Array
 from minidl.backend.core.dtypes import DType
 from minidl.data.arrays import naming_plug_ins
+from minidl.data.parts import WEIGHTS
 from minidl.tensors import Tensor
 
 _ENCODE_TEXT = (
@@ -38,6 +39,8 @@ class Column:
         self.fields = tuple(values.columns) if hasattr(values, "columns") and hasattr(values, "to_numpy") else ()
         self.values = values if self.on_disk else self._in_memory(values)
         self.shape: tuple[int, ...] = tuple(self.values.shape)
+        if name == WEIGHTS and (len(self.shape) != 1 or (np.asarray(self.values) < 0).any()):
+            raise ValueError(f"{name} needs one number for each sample, none negative, but is {self.values!r:.80}.")
         self.dtype = _device_dtype(name, self.values, floating)
         if not self.shape:
             raise ValueError(f"{name} needs its samples along a first axis but is the single value {values!r}.")

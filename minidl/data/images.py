@@ -3,9 +3,9 @@
 import os
 import statistics
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,27 @@ def read_images(
         classes: The class names in label order, such as the training set's for a test set. The default is the
             subfolders' names, sorted.
     """
+    check_format(size, channels)
+    folder = Path(folder).expanduser()
+    listing, classes = list_images(only_part(folder) if classes is None else folder, classes)
+    paths, labels = zip(*listing)
+    if size is None or channels is None:
+        heights, widths, depths = zip(*map(measure, paths))
+        size = (statistics.median_low(heights), statistics.median_low(widths)) if size is None else size
+        channels = channels or max(depths)
+    height, width = np.broadcast_to(size, 2).tolist()
+    x = np.empty((len(paths), channels, height, width), np.uint8)
+    deep = {}  # Each image's largest value if it has integers of over 8 bits, or else 0.
+    for index, path in enumerate(paths):
+        x[index], deep[index] = decode(path, channels, height, width, 65535)
+    if max(deep.values()) <= 255:  # Programs often save 8-bit values in a wider type. One dark image proves nothing.
+        for index in filter(deep.get, deep):
+            x[index], _ = decode(paths[index], channels, height, width, 255)
+    return Images(x, np.array(labels, np.int64), classes)
+
+
+def check_format(size: Any, channels: int | None) -> None:
+    """Raise unless images can be read in this size and with these channels."""
     require("PIL.Image", "images")
     if channels not in (None, 1, 3):
         raise ValueError(f"channels must be 1 (grey) or 3 (RGB), but is {channels!r}.")
@@ -54,40 +75,27 @@ def read_images(
     ):
         raise ValueError(f"size must be a positive number of pixels or a pair (height, width), but is {size!r}.")
 
-    folder = Path(folder).expanduser()
-    paths, labels, classes = _list_images(only_part(folder) if classes is None else folder, classes)
-    if size is None or channels is None:
-        heights, widths, depths = zip(*map(_measure, paths))
-        size = (statistics.median_low(heights), statistics.median_low(widths)) if size is None else size
-        channels = channels or max(depths)
-    height, width = np.broadcast_to(size, 2).tolist()
-    x = np.empty((len(paths), channels, height, width), np.uint8)
-    deep = {}  # Each image's largest value if it has integers of over 8 bits, or else 0.
-    for index, path in enumerate(paths):
-        x[index], deep[index] = _decode(path, channels, height, width, 65535)
-    if max(deep.values()) <= 255:  # Programs often save 8-bit values in a wider type. One dark image proves nothing.
-        for index in filter(deep.get, deep):
-            x[index], _ = _decode(paths[index], channels, height, width, 255)
-    return Images(x, np.array(labels, np.int64), classes)
 
-
-def _list_images(folder: Path, classes: Sequence[str] | None) -> tuple[list[Path], list[int], list[str]]:
+def list_images(folder: Path, classes: Sequence[str] | None) -> tuple[Iterator[tuple[Path, int]], list[str]]:
+    """Each image's path and label, found a class at a time; and the class names."""
     subfolders = class_folders(folder)
     names = list(dict.fromkeys(name for name, _ in subfolders) if classes is None else map(composed, classes))
     numbers = {name: number for number, name in reversed(list(enumerate(names)))}
-    paths: list[Path] = []
-    labels: list[int] = []
-    for name, subfolder in subfolders:
-        if name not in numbers:
-            raise ValueError(f"{subfolder} is not one of the classes {names}. Rename or remove it.")
-        files = sorted(_image_files(subfolder), key=lambda path: composed(path.as_posix()))
-        if not files and classes is None:
-            raise ValueError(f"{subfolder} holds no images, so it cannot be a class. Add some, or remove it.")
-        paths += files
-        labels += [numbers[name]] * len(files)
-    if not paths:
-        raise ValueError(f"The subfolders of {folder} hold no images.")
-    return paths, labels, names
+
+    def listing() -> Iterator[tuple[Path, int]]:
+        count = 0
+        for name, subfolder in subfolders:
+            if name not in numbers:
+                raise ValueError(f"{subfolder} is not one of the classes {names}. Rename or remove it.")
+            files = sorted(_image_files(subfolder), key=lambda path: composed(path.as_posix()))
+            if not files and classes is None:
+                raise ValueError(f"{subfolder} holds no images, so it cannot be a class. Add some, or remove it.")
+            count += len(files)
+            yield from ((path, numbers[name]) for path in files)
+        if not count:
+            raise ValueError(f"The subfolders of {folder} hold no images.")
+
+    return listing(), names
 
 
 def _image_files(folder: Path) -> Iterator[Path]:
@@ -112,7 +120,7 @@ def _open(path: Path) -> Iterator["Image"]:
         raise ValueError(f"Cannot read the image {path} ({error}). Replace, convert or remove it.") from error
 
 
-def _measure(path: Path) -> tuple[int, int, int]:
+def measure(path: Path) -> tuple[int, int, int]:
     """The upright height and width of an image and its channels, from its header."""
     with _open(path) as image:
         width, height = image.size
@@ -122,7 +130,8 @@ def _measure(path: Path) -> tuple[int, int, int]:
         return height, width, 1 if image.mode.split(";")[0] in ("1", "L", "LA", "I", "F") else 3
 
 
-def _decode(path: Path, channels: int, height: int, width: int, white: int) -> tuple[np.ndarray, int]:
+def decode(path: Path, channels: int, height: int, width: int, white: int) -> tuple[np.ndarray, int]:
+    """The pixels, and the largest stored value if the file has integers of over 8 bits."""
     from PIL import Image, ImageOps
 
     with _open(path) as image:
@@ -136,6 +145,13 @@ def _decode(path: Path, channels: int, height: int, width: int, white: int) -> t
         if image.size != (width, height):
             image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1), largest
+
+
+def attempt(arguments: tuple[Any, ...]) -> np.ndarray | None:
+    """The pixels that `decode` gives for these arguments, or None if it cannot read the file."""
+    with suppress(ValueError):
+        return decode(*arguments)[0]
+    return None
 
 
 def _to_eight_bits(image: "Image", white: int) -> "Image":

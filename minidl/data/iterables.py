@@ -23,7 +23,8 @@ class IterableBatches:
     def __init__(self, source: Any, drop_last: bool, device: Device, floating: DType) -> None:
         self._source, self._drop_last, self._device, self._floating = source, drop_last, device, floating
         self.once = isinstance(source, Iterator)
-        self.count, self.settings, self.columns = None, dict[str, int](), dict[str, Column]()
+        self.count: Any = None
+        self.settings, self.columns = dict[str, Any](), dict[str, Column]()
         self.fields: dict[str, tuple[Any, ...]] = {}  # The columns of the first frames that it gives.
         self._expected: Mapping[str, tuple[Any, ...]] = self.fields
 
@@ -58,14 +59,13 @@ class IterableBatches:
         return (parts for parts, _ in self.shuffled())
 
     def _uploaded(self, batch: Any) -> Parts:
-        if isinstance(batch, Mapping):
-            raise TypeError(f"A batch is x or (x, y) but this one is a dict of {list(batch)}. Yield a tuple of them.")
         members = list(batch) if isinstance(batch, tuple | list) else [batch]
         if len(members) not in (1, 2):
             raise ValueError(
                 f"A batch is x or (x, y) but this one has {len(members)} members. Group them: ((a, b), y)."
             )
-        if any(isinstance(one, numbers.Number) or getattr(one, "shape", None) == () for one in members):
+        inside = batch.values() if isinstance(batch, Mapping) else members
+        if any(isinstance(one, numbers.Number) or getattr(one, "shape", None) == () for one in inside):
             raise ValueError(
                 "An iterable must give whole batches, but this one gives single samples. "
                 "Stack them into batches, or pass all inputs as x and all targets as y."
@@ -88,6 +88,7 @@ class IterableBatches:
 
 
 def _holds_arrays(value: Any) -> bool:
+    value = [*value.values()] if isinstance(value, Mapping) else value
     return isinstance(value, tuple | list) and bool(value) and bool(getattr(value[0], "shape", ()))
 
 

@@ -1,4 +1,4 @@
-"""A batch's `x` and `y`, each one array or a tuple of them, as a flat dict of named parts."""
+"""A batch's `x` and `y`, each one array or a tuple or dict of them, as a flat dict of named parts."""
 
 from __future__ import annotations
 
@@ -10,15 +10,28 @@ from minidl.tensors import Tensor
 
 Parts: TypeAlias = dict[str, Tensor]
 
+WEIGHTS = "sample_weight"
+_TARGETS = ("y", "label", "labels", "target", "targets")
 _TUPLES = "A tuple stands for several arrays, so pass samples as a list or an array."
 
 
-def parts_of(x: Any, y: Any) -> dict[str, Any]:
-    """The arrays in `x` and `y`, each of which is an array, a tuple of them or None, by the names that messages use."""
+def parts_of(x: Any, y: Any = None, weights: Any = None, single: bool = False) -> dict[str, Any]:
+    """The arrays in `x` and `y`, each an array, a tuple or dict of them or None, by the names that messages use.
+
+    A dict `x` may hold the target and the weights too. With `single` they are one sample's, so numbers are welcome.
+    """
+    if isinstance(x, Mapping):
+        x = dict(x)
+        weights = x.pop(WEIGHTS, weights)
+        y = next((x.pop(key) for key in _TARGETS if key in x), None) if y is None else y
     parts = {}
-    for name, value in (("x", x), ("y", y)):
-        if isinstance(value, tuple):
-            if not value or any(isinstance(one, numbers.Number | str) for one in value):
+    for name, value in (("x", x), ("y", y), (WEIGHTS, weights)):
+        if isinstance(value, Mapping):
+            if not value or not all(isinstance(key, str) for key in value):
+                raise TypeError(f"{name} is a dict, so it needs arrays under names, but its keys are {[*value]}.")
+            parts.update({f"{name}['{key}']": one for key, one in value.items()})
+        elif isinstance(value, tuple) and name != WEIGHTS:
+            if not value or (not single and any(isinstance(one, numbers.Number | str) for one in value)):
                 raise TypeError(f"{name} is a tuple of single values. {_TUPLES}")
             parts.update({f"{name}[{number}]": one for number, one in enumerate(value)})
         elif value is not None or name == "x":
@@ -30,8 +43,9 @@ def regroup(parts: Mapping[str, Any]) -> tuple[Any, Any]:
     """The `x` and `y` that `parts_of` took apart."""
 
     def group(name: str) -> Any:
+        named = {key[3:-2]: value for key, value in parts.items() if key.startswith(f"{name}['")}
         members = tuple(value for key, value in parts.items() if key.startswith(f"{name}["))
-        return parts.get(name, members or None)
+        return parts.get(name, named or members or None)
 
     return group("x"), group("y")
 
@@ -51,10 +65,14 @@ def common_length(parts: Mapping[str, Any]) -> int:
 
 
 def each(function: Callable[[Any], Any], value: Any) -> Any:
-    """`function` of a value, or of each member of a tuple or list."""
+    """`function` of a value, or of each member of a tuple, list or dict."""
+    if isinstance(value, Mapping):
+        return {key: function(one) for key, one in value.items()}
     return tuple(map(function, value)) if isinstance(value, tuple | list) else function(value)
 
 
 def first(value: Any) -> Any:
-    """A tuple's first member; anything else itself."""
+    """The first member of a tuple or dict; anything else itself."""
+    if isinstance(value, Mapping):
+        return next(iter(value.values()))
     return value[0] if isinstance(value, tuple | list) else value

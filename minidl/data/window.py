@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from minidl.backend.core import dtypes, random
-from minidl.backend.core.array import Array
+from minidl.backend.core.array import Array, from_host
 from minidl.backend.core.compute import Table, compute, position
 from minidl.backend.core.device import Device
 from minidl.backend.core.scalar import Scalar, TableSymbol
@@ -48,6 +48,11 @@ class Window:
         """Order `count` samples by the random draw `key`, from its value number `first` on, and pass over some."""
         keys = compute(_shuffle_key, first, *key, 0, position((count,)), device=self._cursor.buffer.device)
         self._order[:count] = stable_order(keys)
+        self._cursor.fill(skipped)
+
+    def arrange(self, order: np.ndarray, skipped: int) -> None:
+        """Take the samples in this order, and pass over some."""
+        self._order[: len(order)] = from_host(order, self._cursor.buffer.device, dtypes.int64)
         self._cursor.fill(skipped)
 
     def next_rows(self, places: range) -> Array:

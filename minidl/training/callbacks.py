@@ -22,7 +22,7 @@ from minidl.training.objective import modules_of
 from minidl.training.run import Callback
 from minidl.training.trainer import Trainer
 
-_RISING = ("acc", "top", "auc", "f1", "precision", "recall", "iou")
+_RISING = ("acc", "top", "auc", "f1", "precision", "recall", "iou", "tar@", "average_precision")
 
 
 class KeepBest(Callback):

@@ -14,8 +14,10 @@ from minidl.backend.core.device import Device
 from minidl.backend.core.dtypes import DType
 from minidl.data.augmentation import Augment, gather
 from minidl.data.batches import ArrayBatches
+from minidl.data.indexed import IndexedBatches, is_indexed
 from minidl.data.iterables import IterableBatches, is_batched
-from minidl.data.parts import regroup
+from minidl.data.parts import WEIGHTS, regroup
+from minidl.training.weighting import Weighting
 
 Batches: TypeAlias = ArrayBatches | IterableBatches
 
@@ -37,13 +39,25 @@ class Inputs:
         tensors = [*model.parameters(), *model.buffers()]
         device = tensors[0].data.buffer.device if tensors else devices.resolve()
         floating = dtypes.float64 if any(one.dtype == dtypes.float64 for one in model.parameters()) else dtypes.float32
-        return cls(device, floating, any(isinstance(one, nn.Embedding) for one in model.modules()), augment)
+        indices = any(isinstance(one, nn.Embedding) or getattr(one, "_takes_indices", False) for one in model.modules())
+        return cls(device, floating, indices, augment)
 
-    def batches(self, x: Any, y: Any, batch_size: int, drop_last: bool = False) -> Batches:
+    def batches(
+        self, x: Any, y: Any, batch_size: int, drop_last: bool = False, weights: Any = None, sampler: Any = None
+    ) -> Batches:
         """The batches of whatever `fit`, `evaluate` or `predict` was given."""
+        if sampler is not None and (isinstance(sampler, type) or not callable(sampler)):
+            raise TypeError(f"sampler must be an object such as data.ClassBalanced() but is {sampler!r}.")
+        if is_indexed(x, y):
+            return IndexedBatches(x, y, weights, sampler, batch_size, drop_last, self.device, self.floating)
         if y is None and is_batched(x):
+            if weights is not None or sampler is not None:
+                raise ValueError(
+                    "sample_weight and sampler need arrays or an indexed data set, but x gives ready-made batches. "
+                    'A batch that is a dict may hold its own "sample_weight".'
+                )
             return IterableBatches(x, drop_last, self.device, self.floating)
-        return ArrayBatches(x, y, batch_size, drop_last, self.device, self.floating)
+        return ArrayBatches(x, y, batch_size, drop_last, self.device, self.floating, weights, sampler)
 
     def validation(self, given: Any, batch_size: int) -> Batches:
         """The batches of `fit`'s argument `validation`."""
@@ -54,17 +68,18 @@ class Inputs:
         except (TypeError, ValueError) as error:
             raise type(error)(f"In validation, which is (x, y) or an iterable of batches: {error}") from error
 
-    def batch(self, arrays: Mapping[str, Any], rows: Array | None, training: bool) -> tuple[Any, Any]:
-        """`x` and `y` for these rows of the arrays, or with None for all. Only the first input is augmented."""
-        parts = {}
+    def batch(self, arrays: Mapping[str, Any], rows: Array | None, training: bool) -> tuple[Any, Any, Weighting | None]:
+        """`x`, `y` and any weights for these rows, or with None for all. Only the first input is augmented."""
+        parts, shares = {}, None
         for number, (name, part) in enumerate(arrays.items()):
             array = part if isinstance(part, Array) else part.data
             if number == 0 and isinstance(self.augment, Augment):
-                parts[name] = self.augment._gather(array, rows, self.floating, training)
+                parts[name], shares = self.augment._gather(array, rows, self.floating, training)
                 continue
             pixels = array.dtype == dtypes.uint8 and array.ndim > 2
             converts = name[0] == "x" and not dtypes.is_float(array.dtype) and (pixels or not self.takes_indices)
-            parts[name] = gather(array, rows, self.floating if converts else array.dtype)
+            parts[name] = gather(array, rows, self.floating if converts or name == WEIGHTS else array.dtype)
         x, y = regroup(parts)
         changes = training and self.augment is not None and not isinstance(self.augment, Augment)
-        return self.augment(x) if changes else x, y
+        weighting = Weighting(parts.get(WEIGHTS), shares) if WEIGHTS in parts or shares is not None else None
+        return self.augment(x) if changes else x, y, weighting

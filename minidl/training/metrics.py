@@ -23,6 +23,7 @@ from minidl.backend.core.scalar import Scalar, TableSymbol
 from minidl.costs.reports import listening
 from minidl.data.parts import each, first
 from minidl.tensors.tensor import Tensor, require_tensor
+from minidl.training import judging
 from minidl.training.objective import Outcome, sharing_ranks
 from minidl.training.ranks import Ranks
 
@@ -36,30 +37,43 @@ def _add(total: Scalar, count: Scalar, value: Scalar, weight: Scalar | None, is_
     return total + (where(weight == 0, 0, value * weight) if is_mean else value), count + weight
 
 
+def _add_loss(total: Scalar, count: Scalar, step_total: Any, step_count: Any, *batch: Any) -> tuple[Any, ...]:
+    return *_add(total, count, *batch), *_add(step_total, step_count, *batch)
+
+
 class _Totals:
-    """A float64 sum and count, on the device that adds to them. They outlive any recording."""
+    """A float64 sum and count, and the same of the latest step, on the device that adds to them."""
 
     def __init__(self) -> None:
-        self._pair: Any = np.zeros(2)
+        self._pair: Any = np.zeros(4)
 
-    def add(self, value: Array, weight: Array | float | None, is_mean: bool) -> None:
-        """Count `weight` more terms, of which `value` is the mean or the sum. With None, keep only a sum."""
+    def add(self, value: Array, weight: Array | float | None, is_mean: bool, first: bool | None = None) -> None:
+        """Count `weight` more terms, of which `value` is the mean or the sum. With None, keep only a sum.
+
+        Given whether the batch is the `first` of its step, the step's own sums are kept too.
+        """
         pair = self._on(value.buffer.device)
         cells, weight = [pair[0], pair[1]], weight.reshape(()) if isinstance(weight, Array) else weight
-        compute(_add, *cells, value.reshape(()), weight, is_mean, out=cells)
+        if first is None:
+            compute(_add, *cells, value.reshape(()), weight, is_mean, out=cells)
+        else:
+            own = [pair[2], pair[3]]
+            compute(
+                _add_loss, *cells, *([0.0, 0.0] if first else own), value.reshape(()), weight, is_mean, out=cells + own
+            )
 
-    def get(self) -> np.ndarray:
+    def get(self, of_step: bool = False) -> np.ndarray:
         """The sum and the count. Waits for the device."""
-        return np.array(self._pair)
+        return np.array(self._pair).reshape(2, 2)[int(of_step)]
 
     def set(self, values: Any) -> None:
         """Replace the sum and the count."""
-        self._pair[...] = values
+        self._pair[:2] = values
 
     def _on(self, device: Device) -> Array:
         if not isinstance(self._pair, Array) or self._pair.buffer.device is not device:
             with recording.paused():
-                self._pair = from_host(self.get(), device)
+                self._pair = from_host(np.array(self._pair), device)
         return self._pair
 
 
@@ -245,7 +259,12 @@ def _metric(given: Any) -> Any:
     if isinstance(given, str):
         if match := re.fullmatch(r"accuracy|top[-_]?(\d+)(?:_accuracy)?", given):
             return _AccuracyByCost(int(match[1] or 1))
-        raise ValueError(f'There is no metric {given!r}. Use "accuracy", "top5" or another k, a function or an object.')
+        if (metric := judging.by_name(given)) is not None:
+            return metric
+        raise ValueError(
+            f'There is no metric {given!r}. Use "accuracy", "top5", "auc", "average_precision", "precision", "recall", '
+            '"f1", "recall@1", "tar@1e-3" or other numbers in those, a function or an object.'
+        )
     if isinstance(given, type):
         raise TypeError(f"A metric must be an object but is the class {given.__name__}. Call it: {given.__name__}().")
     if all(hasattr(given, method) for method in ("reset", "update", "compute")):
@@ -266,8 +285,8 @@ def _name_of(metric: Any) -> str:
 class Tally:
     """The loss and each `Mean` add up inside the step. Other metrics get the step's prediction and target after it."""
 
-    def __init__(self, metrics: Mapping[str, Any], ranks: Ranks) -> None:
-        self.metrics, self._ranks = dict(metrics), ranks
+    def __init__(self, metrics: Mapping[str, Any], ranks: Ranks, has_loss: bool = True) -> None:
+        self.metrics, self._ranks, self.has_loss = dict(metrics), ranks, has_loss
         self._totals = {name: _totals_of(one) for name, one in metrics.items() if isinstance(one, Mean)}
         self._totals["loss"] = _Totals()
 
@@ -287,20 +306,22 @@ class Tally:
             self.metrics = before
 
     @no_grad()
-    def add(self, outcome: Outcome) -> Any:
+    def add(self, outcome: Outcome, first_of_step: bool | None = None) -> Any:
         """Count a batch, inside a step. Returns None, or what `add_outside` needs after the step."""
         loss, summed = outcome.loss.data, outcome.weight is None
         repeats = min(sharing_ranks(outcome.cost), self._ranks.size) if summed else 1  # The ranks that have one sum.
-        self._totals["loss"].add(loss if repeats == 1 else loss / repeats, outcome.weight, is_mean=True)
-        if not self.metrics or outcome.pair is None:
-            return None
-        pair, token = tuple(each(widened, one) for one in outcome.pair), _judge.set(outcome.cost)
+        self._totals["loss"].add(loss if repeats == 1 else loss / repeats, outcome.weight, True, first_of_step)
+        return self.show(*outcome.pair, outcome.cost) if self.metrics and outcome.pair is not None else None
+
+    def show(self, prediction: Any, target: Any, cost: Any) -> Any:
+        """The metrics' part of `add`."""
+        pair, token = (each(widened, prediction), each(widened, target)), _judge.set(cost)
         try:
             for name in filter(self._totals.__contains__, self.metrics):
                 self.metrics[name].update(*pair)
         finally:
             _judge.reset(token)
-        return (*pair, _counted(outcome.cost, *map(first, pair))) if self._outside() else None
+        return (*pair, _counted(cost, *map(first, pair))) if self._outside() else None
 
     def add_outside(self, batch: tuple[Any, Any, Tensor | None]) -> None:
         """Show the whole batch to the metrics that run on the host, without the rows whose one label is ignored."""
@@ -319,9 +340,14 @@ class Tally:
         total, count = self._ranks.stacked(self._totals["loss"].get()).sum(axis=0).tolist()
         return total / (count or 1)
 
+    def step_loss(self) -> float:
+        """The latest step's loss on this rank. Waits for the device."""
+        total, count = self._totals["loss"].get(of_step=True).tolist()
+        return total / (count or 1)
+
     def results(self) -> dict[str, float]:
         """The loss and the metrics over all ranks, after which the tally must be reset."""
-        results = {"loss": self.loss()}
+        results = {"loss": self.loss()} if self.has_loss else {}
         for name, metric in self.metrics.items():
             if name in self._totals and self._ranks.size > 1:
                 self._totals[name].set(self._ranks.stacked(self._totals[name].get()).sum(axis=0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
@@ -18,8 +19,10 @@ from minidl.data.parts import first
 from minidl.modules.module import Module
 from minidl.tensors.tensor import Tensor
 from minidl.training.modes import in_mode
+from minidl.training.weighting import Weighting, judged, weighted_loss
 
 shown: ContextVar[list[tuple[Any, Any]]] = ContextVar("shown")  # What `Trainer.loss` gave its cost.
+_weighting: ContextVar[tuple[Weighting | None, list[Any]]] = ContextVar("weighting")  # And the divisors that it led to.
 
 
 class Learner(Protocol):
@@ -63,19 +66,40 @@ def sharing_ranks(cost: Any) -> int:
 
 
 def call(model: Module, x: Any) -> Any:
-    """The model's output. A tuple's members are its arguments."""
+    """The model's output. A tuple's members are its arguments, and so are a dict's if it takes them by those names."""
+    if isinstance(x, Mapping):
+        try:
+            inspect.signature(model.forward).bind(**x)
+        except TypeError:
+            return model(first(x) if len(x) == 1 else x)
+        return model(**x)
     return model(*x) if isinstance(x, tuple) else model(x)
 
 
-def measure(learner: Learner, x: Any, y: Any, needs_prediction: bool) -> Outcome:
+def cost_of(cost: Any, prediction: Any, y: Any) -> Tensor:
+    """A prediction's cost, with the weights of the batch that `measure` was given."""
+    shown.get([]).append((prediction, y))
+    weighting, divisors = _weighting.get((None, []))
+    if weighting is None:
+        return judged(cost, prediction, y)
+    loss, divisor = weighted_loss(cost, prediction, y, weighting)
+    divisors.append(divisor)
+    return loss
+
+
+def measure(learner: Learner, x: Any, y: Any, weighting: Weighting | None, needs_prediction: bool) -> Outcome:
     """Run `learner.loss` in its precision."""
     pairs: list[tuple[Any, Any]] = []
-    token = shown.set(pairs)
+    divisors: list[Any] = []
+    token, other = shown.set(pairs), _weighting.set((weighting, divisors))
     try:
         with autocast(learner.precision), listening() as reports, gathering() as loose:
             loss = learner.loss(x, y)
     finally:
         shown.reset(token)
+        _weighting.reset(other)
+    if weighting is not None and not divisors:
+        raise ValueError("sample_weight, mixup and cutmix act in Trainer.loss, so call super().loss(x, y) in your own.")
     if not isinstance(loss, Tensor) or loss.size != 1:
         found = f"has the shape {loss.shape}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
         raise ValueError(f'Trainer needs a tensor of one number as the loss, but it {found}. Use reduction="mean".')
@@ -94,7 +118,7 @@ def measure(learner: Learner, x: Any, y: Any, needs_prediction: bool) -> Outcome
         weight = None
     elif report and weight and cost.reduction == "mean" and (alike or cost is learner.cost):
         weight = report.divisor
-    return Outcome(loss, weight, cost, report, pairs[0] if pairs else None)
+    return Outcome(loss, divisors[0] if divisors else weight, cost, report, pairs[0] if pairs else None)
 
 
 def _same_values(target: Tensor, other: Any) -> bool:

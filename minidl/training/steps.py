@@ -67,9 +67,9 @@ class TrainingSteps:
     def _step(self, batch: Any, size: int | None, first: bool, update: bool) -> Any:
         learner, window = self._learner, self.window
         if window is not None and size is not None:
-            x, y = self.inputs.batch(window.arrays, window.next_rows(self._ranks.share(size)), training=True)
+            x, y, weighting = self.inputs.batch(window.arrays, window.next_rows(self._ranks.share(size)), training=True)
         else:
-            x, y = self.inputs.batch(batch, None, training=True)
+            x, y, weighting = self.inputs.batch(batch, None, training=True)
         optimized = parameters_of(learner.optimizer)
         parameters = [
             *optimized,
@@ -78,12 +78,12 @@ class TrainingSteps:
         if first:
             for parameter in parameters:
                 set_raw_grad(parameter, None)
-        outcome = measure(learner, x, y, bool(self.tally.metrics))
+        outcome = measure(learner, x, y, weighting, bool(self.tally.metrics))
         self._ranks.check_sharing(outcome.cost)
         if outcome.report is not None:
             self.labels.check(outcome.report, y)
             objective.warn_of_probabilities(outcome.cost, outcome.report.prediction)
-        pair = self.tally.add(outcome)
+        pair = self.tally.add(outcome, first)
         self._backward(parameters, outcome, first, update)
         if update:
             if learner.max_grad_norm is not None:
@@ -134,11 +134,15 @@ class EvaluationSteps:
         _audit([self.evaluate])
 
     def _evaluate(self, batch: Parts) -> Any:
-        x, y = self.inputs.batch(batch, None, training=False)
-        return self.tally.add(measure(self._learner, x, y, bool(self.tally.metrics)))
+        x, y, weighting = self.inputs.batch(batch, None, training=False)
+        if not self.tally.has_loss:
+            return self.tally.show(self._output(x), y, self._learner.cost)
+        return self.tally.add(measure(self._learner, x, y, weighting, bool(self.tally.metrics)))
 
     def _predict(self, batch: Parts) -> Any:
-        x, _ = self.inputs.batch(batch, None, training=False)
+        return self._output(self.inputs.batch(batch, None, training=False)[0])
+
+    def _output(self, x: Any) -> Any:
         with autocast(self._learner.precision):
             return each(widened, objective.call(self._learner.model, x))
 

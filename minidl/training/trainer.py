@@ -26,9 +26,10 @@ from minidl.tensors.tensor import Tensor
 from minidl.training.checkpoints import Checkpoint, Position, require_own_paths
 from minidl.training.history import History
 from minidl.training.inputs import Batches, Inputs
+from minidl.training.judging import OfEmbeddings
 from minidl.training.metrics import Mean, Tally, named_metrics
 from minidl.training.modes import in_mode, lock_of
-from minidl.training.objective import call, modules_of, sharing_ranks, shown
+from minidl.training.objective import call, cost_of, modules_of, sharing_ranks
 from minidl.training.ranks import Ranks
 from minidl.training.run import Run
 from minidl.training.steps import EvaluationSteps, TrainingSteps
@@ -47,8 +48,8 @@ class Trainer(recording.Watched):
             "auto" takes the fastest that the model's device has: float32 on the CPU.
         scheduler: A schedule of the learning rate. `ReduceLROnPlateau` is given the validation loss, if there is one.
         schedule_every: "step" or "epoch"; required with a scheduler.
-        metrics: A list, or a dict by name, of "accuracy", "top5" (or another k), functions as in `Mean`, and objects
-            with `reset()`, `update(prediction, target)` and `compute()`.
+        metrics: A list, or a dict by name, of "accuracy", "top5", "auc", "f1", "recall@1", "tar@1e-3" and the like,
+            functions as in `Mean`, and objects with `reset()`, `update(prediction, target)` and `compute()`.
         max_grad_norm: A limit on the joint norm of all gradients.
         accumulate: How many batches make one update, which equals that of one large batch.
         group: The processes that share each batch, from `md.distributed.init()`.
@@ -114,6 +115,11 @@ class Trainer(recording.Watched):
         return self._position.step
 
     @property
+    def step_loss(self) -> float:
+        """The latest step's loss, over this rank's rows; NaN before the first. Reading it waits for the device."""
+        return self._training_steps.tally.step_loss() if self._training_steps and self.step else float("nan")
+
+    @property
     def history(self) -> History:
         """Its measures by epoch. They are here even if `fit` raised."""
         return self._position.history
@@ -132,9 +138,7 @@ class Trainer(recording.Watched):
                 f"{type(self.cost).__name__} needs targets, but there is no y. Pass y apart from x (for an "
                 "autoencoder, x again), or batches of (x, y), or override Trainer.loss(x, y)."
             )
-        prediction = call(self.model, x)
-        shown.get([]).append((prediction, y))
-        return self.cost(prediction, *(y if isinstance(y, tuple) else () if y is None else (y,)))
+        return cost_of(self.cost, call(self.model, x), y)
 
     def fit(
         self,
@@ -149,16 +153,20 @@ class Trainer(recording.Watched):
         resume: bool = False,
         callbacks: Iterable[Any] = (),
         progress: bool = True,
+        *,
+        sample_weight: Any = None,
+        sampler: Any = None,
     ) -> History:
         """Train up to epoch `epochs`, counting from 0 or from a resumed checkpoint.
 
         Args:
-            x: An array, list, pandas frame, tensor, memory map or HDF5 data set, or a tuple of those, which are
-                shuffled anew for each epoch. Or, with no `y`, an iterable of (x, y) batches or a function making one.
+            x: An array, list, pandas frame, tensor, memory map or HDF5 data set, or a tuple or dict of those, which
+                are shuffled anew for each epoch. Or, with no `y`, a data set that is indexed by sample, such as
+                `data.ImageFolder`; or an iterable of batches, (x, y) or dicts, or a function making one.
             y: The targets, in the same forms.
             epochs: The number of the last epoch.
             batch_size: The samples in a batch, over all ranks. A leftover of one joins the batch before it.
-            validation: (x, y) or an iterable of batches, evaluated after each epoch.
+            validation: (x, y), a data set or an iterable of batches, evaluated after each epoch.
             augment: A `data.Augment`, whose normalisation `evaluate` and `predict` then apply too; or a function of a
                 training batch's `x`, made of tensor operations.
             drop_last: Whether to leave out a short last batch.
@@ -166,6 +174,8 @@ class Trainer(recording.Watched):
             resume: Whether to continue from `checkpoint`, if it exists. Without this it must not exist.
             callbacks: Objects with any of `Callback`'s methods.
             progress: Whether to show a bar, on a terminal.
+            sample_weight: How much each sample counts in the loss.
+            sampler: Chooses each epoch's samples in place of a shuffle: `data.ClassBalanced()` or `data.PK(k)`.
 
         Raises:
             FloatingPointError: If the loss, a gradient or a weight becomes NaN or infinite.
@@ -179,7 +189,7 @@ class Trainer(recording.Watched):
         self._check_trainable()
         require_own_paths(checkpoint, callbacks)
         inputs = Inputs.of(self.model, augment)
-        batches = inputs.batches(x, y, batch_size, drop_last)
+        batches = inputs.batches(x, y, batch_size, drop_last, sample_weight, sampler)
         held_out = None if validation is None else inputs.validation(validation, batch_size)
         fields = batches.fields
         if held_out is not None:
@@ -219,6 +229,8 @@ class Trainer(recording.Watched):
             step = self._evaluation_steps_for(inputs).predict
             outputs = [each(Tensor.numpy, step(batch)) for batch in batches]
         order = np.argsort(np.concatenate(x.rows())) if isinstance(x, LengthBatches) else slice(None)
+        if isinstance(outputs[0], dict):
+            return {key: _joined([one[key] for one in outputs])[order] for key in outputs[0]}
         if isinstance(outputs[0], tuple):
             return tuple(_joined(parts)[order] for parts in zip(*outputs))
         return _joined(outputs)[order]
@@ -226,6 +238,12 @@ class Trainer(recording.Watched):
     @property
     def _has_own_loss(self) -> bool:
         return getattr(self.loss, "__func__", None) is not Trainer.loss
+
+    @property
+    def _verifies(self) -> bool:
+        """Whether held-out identities may be new ones, for which the cost has no centres and so no loss."""
+        judges = any(isinstance(one, OfEmbeddings) for one in self._metrics.values())
+        return judges and getattr(self.cost, "target_kind", None) == "identities"
 
     def _as_in_fit(self, x: Any, y: Any, batch_size: int | None, augment: Any) -> tuple[Inputs, Batches]:
         inputs = Inputs.of(self.model, augment or self._augment)
@@ -246,12 +264,13 @@ class Trainer(recording.Watched):
 
     def _steps_for(self, inputs: Inputs, batches: Batches, validation: Batches | None) -> TrainingSteps:
         """The latest run's steps if they suit this one, so that nothing is recorded again."""
-        steps = self._training_steps
+        steps, validation = self._training_steps, None if self._verifies else validation
         window = batches.open_window(steps.window if steps else None)
         targets = {"y": batches.columns.get("y"), "The validation y": validation and validation.columns.get("y")}
         labels = {name: column.values for name, column in targets.items() if column and not column.on_disk}
         if steps is None or (steps.inputs, steps.window) != (inputs, window) or not steps.labels.accepts(labels):
-            tally = Tally(self._metrics, self._ranks)
+            metrics = {name: one for name, one in self._metrics.items() if not isinstance(one, OfEmbeddings)}
+            tally = Tally(metrics, self._ranks)
             steps = self._training_steps = TrainingSteps(self, inputs, window, tally, self._ranks, self._compiles)
             steps.labels.accepts(labels)
         return steps
@@ -263,7 +282,8 @@ class Trainer(recording.Watched):
         if steps is None or (steps.inputs, steps.tally.metrics.keys()) != (inputs, metrics.keys()):
             # Copies, so that an evaluation from a callback leaves the epoch's sums alone.
             metrics = {name: copy.copy(one) if isinstance(one, Mean) else one for name, one in metrics.items()}
-            steps = self._evaluation_steps = EvaluationSteps(self, inputs, Tally(metrics, self._ranks), self._compiles)
+            tally = Tally(metrics, self._ranks, has_loss=not self._verifies)
+            steps = self._evaluation_steps = EvaluationSteps(self, inputs, tally, self._compiles)
         return steps
 
     def _check_schedule(self) -> None:

@@ -8,6 +8,7 @@ from backend.codegen.host import Host, one_source, programs_for
 from backend.codegen.trials import capture
 from jobs import mlp, trainer_of
 
+import minidl as md
 from minidl import costs, data
 from minidl.backend.cuda.compiler import compile_source
 
@@ -17,6 +18,7 @@ def whole_run():
     trainer = trainer_of(mlp(features=108), costs.CrossEntropy([1, 2, 3]), metrics=["accuracy"], accumulate=2)
     augment = data.Augment(1 / 255, [0.4, 0.5, 0.6], 0.3, flip=True, shift=1, cutout=2)
     trainer.fit(images, labels, batch_size=16, augment=augment, validation=(images[:16], labels[:16]))
+    data.Augment(crop=(0.5, 1), rotate=9, contrast=0.2, hue=0.1, mixup=1, cutmix=1).mix(md.tensor(images))
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="no g++")
