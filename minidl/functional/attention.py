@@ -6,7 +6,7 @@ from typing import Any
 from minidl.autograd.observing import composite
 from minidl.backend.calls import Attention, AttentionGradient
 from minidl.backend.core import dtypes, layout, random
-from minidl.backend.core.array import Array
+from minidl.backend.core.array import Array, empty_rows
 from minidl.backend.core.compute import compute, identity, position
 from minidl.backend.core.device import launch
 from minidl.backend.core.dtypes import DType
@@ -144,7 +144,7 @@ def _(
     scores, learned = (*q.shape[:3], k.shape[2]), taped.needed[3]
     inputs = _inputs(q, k, v, mask, seeds, scores if learned else None)
     dout = _aligned(grads[0].astype(q.dtype).data)
-    outputs = (*_gradients_like(*inputs[:3]), *([_padded(q.data, scores)] if learned else []))
+    outputs = (*_gradients_like(*inputs[:3]), *([empty_rows(device, scores, q.dtype)] if learned else []))
     settings = scale, causal, mask is not None, dropout, uses_tf32(q.dtype)
     launch(device, AttentionGradient((*inputs, out, logsumexp, dout), outputs, *settings))
     found = list(outputs)
@@ -170,13 +170,8 @@ def _inputs(
     if mask is not None:
         # cuDNN's gradient is wrong for a bias that has one row for all queries.
         shape = (*mask.shape[:2], q.shape[2] if q.dtype in dtypes.HALVES else mask.shape[2], k.shape[2])
-        inputs.append(compute(_bias, mask.data, out=[_padded(q.data, whole or shape)]))
+        inputs.append(compute(_bias, mask.data, out=[empty_rows(q.data.buffer.device, whole or shape, q.dtype)]))
     return tuple(inputs if seeds is None else [*inputs, seeds])
-
-
-def _padded(like: Array, shape: Shape) -> Array:
-    """An uninitialised array whose rows are aligned."""
-    return like.buffer.device.empty((*shape[:3], -(-shape[3] // _UNIT) * _UNIT), like.dtype)[..., : shape[3]]
 
 
 def _aligned(x: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from minidl.autograd.observing import composite
 from minidl.backend.calls import Recurrence
 from minidl.backend.core import dtypes, layout, status
-from minidl.backend.core.array import Array, filled
+from minidl.backend.core.array import Array, empty_rows, filled
 from minidl.backend.core.compute import arranged, compute
 from minidl.backend.core.derivative import tangent
 from minidl.backend.core.device import launch
@@ -175,7 +175,7 @@ def _loop(
     device, length, order = weight.buffer.device, len(sequences[0]), slice(None, None, -1 if reverse else 1)
     # Only what enters the product is rounded to 16 bits.
     kinds = [weight.dtype, *[dtypes.wide(weight.dtype)] * (len(firsts) - 1)]
-    histories = [device.empty((length + 1, *first.shape), kind) for first, kind in zip(firsts, kinds)]
+    histories = [empty_rows(device, (length + 1, *first.shape), kind) for first, kind in zip(firsts, kinds)]
     for history, first in zip(histories, firsts):
         history[order][0] = first
     if sequences[0].size:
@@ -221,7 +221,7 @@ def _(
     sequences = [*(_after(grad, reverse) for grad in given), gates.data, hiddens.data.reshape(gates.shape), *previous]
     sequences += [] if active is None else [active.data]
     firsts = [_repeated(zero, (batch, size)) for size in (columns, *[width] * len(states))]
-    results = [] if CELLS[cell].summed else [device.empty(gates.shape, gates.dtype)]
+    results = [] if CELLS[cell].summed else [empty_rows(device, gates.shape, gates.dtype)]
     slopes, *carried = _loop(
         _for_cell(_backward, cell), width, arranged(weight.data), not reverse, firsts, sequences, results
     )

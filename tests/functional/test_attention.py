@@ -124,3 +124,10 @@ def test_bad_input_is_refused():
         attend(x, x, x, md.ones((3, 4)))
     with pytest.raises(TypeError, match="boolean or floating"):
         attend(x, x, x, md.ones((3, 3), "int64"))
+
+
+def test_what_lies_beside_a_masks_rows_is_never_used(device):
+    for size in (3 * 37 * 56, 37 * 56):  # The blocks that the masks will get.
+        md.full((size,), np.nan, "bfloat16")
+    for shape in ((3, 1, 1, 53), (37, 53)):
+        check(*both(), *operands(*SHAPES["odd"]), normal(*shape) > -0.5, dtype="bfloat16")

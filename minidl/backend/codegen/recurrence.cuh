@@ -15,6 +15,11 @@ template <int VECTOR, i64 STRIDE> INLINE void gather(const Element* line, bool e
 #pragma unroll
     for (int k = 0; k < OWNED; k += VECTOR)
         if (exists && first + k < DEPTH) packs[k / VECTOR] = *(const Pack<Element, VECTOR>*)(line + (first + k) * STRIDE);
+    if constexpr (DEPTH % VECTOR != 0) {  // The last vector ends in a row's padding.
+#pragma unroll
+        for (int k = 0; k < OWNED; ++k)
+            if (first + k >= DEPTH) packs[k / VECTOR].item[k % VECTOR] = {};
+    }
     memcpy(words, packs, 16);
 }
 

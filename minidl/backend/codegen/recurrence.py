@@ -68,7 +68,7 @@ def source(call: Recurrence, units: int) -> str:
         weight_across=across,
         weight_vector=_vector(weight, weight.shape[0], across) if down == 1 else 1,
         signal_down=signal.element_strides[1],
-        signal_vector=_vector(signal, weight.shape[0], *signal.element_strides[:2]),
+        signal_vector=_vector(signal, *signal.element_strides[:2]),
         loads=loads,
         formula=formula,
     )

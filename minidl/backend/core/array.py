@@ -157,3 +157,9 @@ def from_host(values: Any, device: Device, dtype: DTypeLike | None = None) -> Ar
 def filled(device: Device, shape: Shape, value: float, dtype: DType, strides: Shape | None = None) -> Array:
     """A new array with every element equal to `value`."""
     return device.empty(shape, dtype, strides).fill(value)
+
+
+def empty_rows(device: Device, shape: Shape, dtype: DType) -> Array:
+    """An uninitialised array in C order. If it is 16-bit, each row starts on 16 bytes, as tensor cores want."""
+    pitch = -(-shape[-1] // 8) * 8 if dtype in dtypes.HALVES else shape[-1]
+    return device.empty((*shape[:-1], pitch), dtype)[..., : shape[-1]]
