@@ -10,7 +10,7 @@ from minidl.backend.codegen.loops import UINT32, UINT64
 from minidl.backend.core.dtypes import DType, bfloat16, bool_, float16, float32, int64, uint8
 from minidl.backend.llvm import elementary
 from minidl.backend.llvm.elementary import exp, from_library, log1p
-from minidl.backend.llvm.ir import Register, Variable, alike, intrinsic, most, where
+from minidl.backend.llvm.ir import Register, Variable, alike, intrinsic, least, most, where
 
 _UINT16 = np.dtype("uint16")
 
@@ -44,10 +44,14 @@ def cast(value: Register, dtype: DType) -> Register:
 
 def maximum(first: Register, second: Register) -> Register:
     """NaN if either is."""
+    if second.number is not None and second.number == second.number:
+        return most(second, first)  # One instruction.
     return where((first > second) | first.differs(first), first, second)
 
 
 def _minimum(first: Register, second: Register) -> Register:
+    if second.number is not None and second.number == second.number:
+        return least(second, first)
     return where((first < second) | first.differs(first), first, second)
 
 

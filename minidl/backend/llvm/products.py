@@ -14,7 +14,7 @@ from minidl.backend.core.dtypes import DType
 from minidl.backend.core.reductions import sum_of
 from minidl.backend.core.view import View
 from minidl.backend.llvm.epilogues import epilogue_for, run_epilogue
-from minidl.backend.llvm.ir import least, where
+from minidl.backend.llvm.ir import Variable, least, where
 from minidl.backend.llvm.jobs import Job, Machine, Task, evenly, pieces, temporary
 from minidl.backend.llvm.kernels import kernel_jobs
 from minidl.backend.llvm.nests import LANES
@@ -170,6 +170,8 @@ def _tasks(
     depth = evenly(share, panels // max(evenly(columns, most_columns), 128), LANES)
     run = run_of(b.columns)
     transposing = run < columns and run % lanes > 0
+    # The larger factor is the one that the caches do not hold.
+    fetched = columns if transposing and rows <= 2 * columns and run_of(a.columns) == terms else 0
     last = (columns - 1) % width + 1
     tiles = [
         multiply_tile(dtype, lanes, count, pieces(size, lanes), size % lanes > 0)
@@ -182,7 +184,7 @@ def _tasks(
         *(a.view, a.between, offsets(a.rows), offsets(a.columns)),
         *(b.view, b.between, offsets(b.rows), offsets(b.columns)),
         *(c.view, c.between, offsets(c_rows), batch, 0 if bias is None else bias, epilogue.pitch),
-        *(depth, height, width, across, pack_panels(dtype, lanes, transposing), *tiles),
+        *(depth, height, width, across, fetched, pack_panels(dtype, lanes, transposing), *tiles),
     )
     room = (depth + bool(epilogue.pitch) * down) * across * dtype.itemsize
     cycles = down * across * share / (2 * lanes) + epilogue.cycles
@@ -210,6 +212,7 @@ class _Words(NamedTuple):
     height: Any
     width: Any
     across: Any
+    fetched: Any  # The columns of b that tiles fetch ahead, in place of a's rows: all of them, or none.
     pack: Any
     tile: Any
     narrow_tile: Any
@@ -233,18 +236,28 @@ def _driver(dtype: DType) -> str:
         b_terms, b_columns = words.b_terms.pointer() + first, words.b_columns.pointer() + columns.start
         sizes = columns.stop - columns.start, panels.address, words.width, words.width * words.depth
         task.call(words.pack, b.address, b_terms.address, depth, b_columns.address, *sizes)
+        # b's next block has further terms, or else belongs to the task that this thread is likely to take next.
+        further = first + depth < terms.stop
+        next_b = b + where(further, depth, terms.start - first)
+        cursor = Variable(where(further, columns.start, columns.stop))
+        end = least(cursor.get() + words.across, words.fetched)
+        a_terms = (words.a_terms.pointer() + first).address
         with task.loop(rows.start, rows.stop, words.height) as top:
-            low = rows.stop - top < words.height
+            low, a_rows = rows.stop - top < words.height, words.a_rows.pointer() + top
             with task.loop(columns.start, columns.stop, words.width) as left:
                 count = columns.stop - left
                 tiles = where(low, words.corner_tile, words.narrow_tile), where(low, words.low_tile, words.tile)
                 bias = where(words.bias.equals(0), 0, (words.bias.pointer(dtype) + left).address)
+                of_b = next_b.address, (words.b_columns.pointer() + cursor.get()).address
+                of_a = a.address, (a_rows + 8).address
                 task.call(
                     where(count < words.width, *tiles),
-                    *(a.address, (words.a_rows.pointer() + top).address, (words.a_terms.pointer() + first).address),
+                    *(a.address, a_rows.address, a_terms),
                     *(depth, (panels + (left - columns.start) * words.depth).address),
                     *((c + left).address, (words.c_rows.pointer() + top).address),
                     *(where(later, (c + left).address, bias), later.to(count.dtype), count),
+                    *(where(cursor.get() < end, one, other) for one, other in zip(of_b, of_a)),
                 )
+                cursor.set(cursor.get() + 8)
     run_epilogue(task, task.words + len(words), c.address, rows, columns)
     return task.source()

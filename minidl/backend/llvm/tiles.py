@@ -15,20 +15,21 @@ LOOK_AHEAD = 16  # How far past their ends the tables are read, to fetch element
 
 @functools.cache
 def multiply_tile(dtype: DType, lanes: int, rows: int, vectors: int, ragged: bool) -> str:
-    """(a, a's rows, a's terms, depth, panel, c, c's rows, addend, its scale, columns): c = a @ panel + addend.
+    """(a, a's rows, a's terms, depth, panel, c, c's rows, addend, its scale, columns, ahead, its rows).
 
+    c = a @ panel + addend. Meanwhile it fetches eight rows of `ahead`, whose terms lie as a's do.
     The addend may be 0 for none. Its rows are c's times its scale. Only a `ragged` tile has fewer columns than lanes.
     """
-    function = Function(10)
-    a, a_rows, a_terms, depth, panel, c, c_rows, addend, scale, columns = function.arguments
+    function = Function(12)
+    a, a_rows, a_terms, depth, panel, c, c_rows, addend, scale, columns, ahead, ahead_rows = function.arguments
     starts = [a.pointer(dtype) + a_rows.pointer()[row] for row in range(rows)]
     totals = [[Variable(function.constant(0, dtype, lanes)) for _ in range(vectors)] for _ in starts]
     targets = [c_rows.pointer()[row] for row in range(rows)]
     with function.loop(0, depth) as term:
         offset, line = a_terms.pointer()[term], panel.pointer(dtype) + term * (vectors * lanes)
         factors = [(line + vector * lanes).load(lanes) for vector in range(vectors)]
-        if rows * vectors > 12:  # Then there is time to fetch the next tile's rows, one after another.
-            (a.pointer(dtype) + a_rows.pointer()[(term & 7) + 8] + offset).prefetch()
+        if rows * vectors > 12:  # A smaller tile has no time to spare.
+            (ahead.pointer(dtype) + ahead_rows.pointer()[term & 7] + offset).prefetch()
         for start, row in zip(starts, totals):
             element = start[offset].spread(lanes)
             for total, factor in zip(row, factors):

@@ -1,5 +1,6 @@
 """Products, convolutions and the other calls in machine code, against exact results and the interpreter."""
 
+import re
 from unittest import mock
 
 import numpy as np
@@ -14,6 +15,7 @@ from minidl.backend.cpu import choice, compiler, programs
 from minidl.backend.devices import cpu
 from minidl.backend.llvm import runtime
 from minidl.backend.llvm.jobs import Machine
+from minidl.backend.llvm.tiles import multiply_tile
 from minidl.tensors.selection import running_sums, stable_order
 
 
@@ -47,6 +49,18 @@ def test_a_product_is_exact_on_integers_in_every_layout(batch, m, n, k, extra, d
         cpu.run([Matmul(tuple(inputs), outputs)])
         for found, exact in zip(outputs, wanted):
             np.testing.assert_array_equal(found.get(), exact)
+
+
+@pytest.mark.parametrize(
+    ("processor", "lanes", "rows", "vectors"),
+    [("znver5", 16, 6, 4), ("sapphirerapids", 16, 6, 4), ("sapphirerapids", 16, 6, 3), ("haswell", 8, 6, 2)],
+)
+def test_a_tiles_sums_stay_in_registers(processor, lanes, rows, vectors, monkeypatch):
+    machine = Machine("x86_64-unknown-linux-gnu", processor, "")
+    monkeypatch.setattr(target := compiler._target(machine), "emit_object", target.emit_assembly)
+    text = compiler.compile_source(multiply_tile(np.dtype("float32"), lanes, rows, vectors, False), machine)
+    (loop,) = (block for block in re.split(r"^\.LBB", text, flags=re.MULTILINE) if "vfmadd" in block)
+    assert loop.count("vfmadd") == rows * vectors and not re.search(r"mm.*rsp|rsp.*mm", loop)
 
 
 def convolutions():
