@@ -7,10 +7,11 @@ from minidl.backend.core import layout
 from minidl.backend.core.compute import widened
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.layout import Axes, Shape
-from minidl.backend.core.operators import Fixed, maximum, where
+from minidl.backend.core.operators import Fixed, maximum
 from minidl.backend.core.reductions import sum_of
 from minidl.backend.core.scalar import Scalar
 from minidl.functional.inputs import require_floating
+from minidl.tensors.distances import power, scale_for, size_of
 from minidl.tensors.elementwise import apply, evaluate
 from minidl.tensors.tensor import Tensor
 
@@ -37,6 +38,7 @@ def _over_largest(x: Scalar, largest: Scalar, eps: Scalar) -> Scalar:
 
 
 def _normalize(x: Scalar, p: float, eps: Scalar, dtype: DType) -> Scalar:
-    x = widened(x)
-    total = sum_of(x * x if p == 2 else where(x == 0, 0, abs(x) ** p))
-    return (x * (1 / maximum(total ** (1 / p), eps))).astype(dtype)
+    scale = scale_for(size_of(x), p)
+    x = widened(x) * (1 / scale)
+    total = sum_of(x * x if p == 2 else power(abs(x), p))
+    return (x * (1 / maximum(total ** (1 / p), eps / scale))).astype(dtype)

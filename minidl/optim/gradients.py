@@ -82,14 +82,14 @@ def _(taped: Taped, grad: Tensor, loss: Like, factor: Array) -> Gradients:
     return [apply(_scaled, (grad, factor, loss.dtype))]
 
 
-def _norm_part(grad: Scalar, row: Scalar | None, order: float, dtype: DType) -> Scalar:
-    size = abs(grad.astype(dtype)) if row is None else where(row < 0, 0, abs(grad.astype(dtype)))
+def _norm_part(grad: Scalar, row: Scalar | None, order: float) -> Scalar:
+    size = abs(grad if row is None else where(row < 0, 0, grad)).astype(dtypes.float64)  # Its powers outgrow float32.
     return max_of(size) if order == math.inf else sum_of(size**order)
 
 
-def _norm(part: Scalar, limit: Scalar, order: float) -> tuple[Scalar, Scalar]:
+def _norm(part: Scalar, limit: Scalar, order: float, dtype: DType) -> tuple[Scalar, Scalar]:
     norm = max_of(part) if order == math.inf else sum_of(part) ** (1 / order)
-    return norm, minimum(limit / (norm + 1e-6), 1)
+    return norm.astype(dtype), minimum(limit / (norm + 1e-6), 1).astype(dtype)
 
 
 def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float | Tensor, norm_type: float = 2.0) -> Tensor:
@@ -115,11 +115,11 @@ def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float | Tens
     dtype = dtypes.float64 if any(one.dtype == dtypes.float64 for one in tensors) else dtypes.float32
     if not found:
         return Tensor(filled(device, (), 0, dtype))
-    parts, kernels = device.empty((len(found),), dtype), []
+    parts, kernels = device.empty((len(found),), dtypes.float64), []
     for number, parameter in enumerate(found):
         values, rows = _stored(raw_grad(parameter))
         part = parts.restride((), (), number)
-        kernels.append(describe(_norm_part, (values, rows, order, dtype), tuple(range(values.ndim)), [part])[1])
+        kernels.append(describe(_norm_part, (values, rows, order), tuple(range(values.ndim)), [part])[1])
     launch(device, *kernels)
     for number, parameter in enumerate(found):
         if (shard := shard_of(parameter)) is not None:
@@ -127,6 +127,6 @@ def clip_grad_norm(parameters: Tensor | Iterable[Tensor], max_norm: float | Tens
                 Tensor(parts[number]), "max" if norm_type == math.inf else "sum"
             ).data
     limit = max_norm.data.reshape(()) if isinstance(max_norm, Tensor) else float(max_norm)
-    norm, factor = compute(_norm, parts, limit, order, axis=(0,))
+    norm, factor = compute(_norm, parts, limit, order, dtype, axis=(0,))
     scale_gradients(found, factor.reshape(()))
     return Tensor(norm.reshape(()))

@@ -1,4 +1,4 @@
-"""Norms, and the distances and angles between vectors. All sum in float32 or better."""
+"""Norms, and the distances and angles between vectors. All sum in float32 or better, and none overflows on the way."""
 
 import math
 
@@ -6,31 +6,47 @@ from minidl.autograd.observing import composite
 from minidl.backend.core import dtypes, layout
 from minidl.backend.core.compute import widened
 from minidl.backend.core.layout import Axes
-from minidl.backend.core.operators import Fixed, clip, where
+from minidl.backend.core.operators import Fixed, clip, detached, where
+from minidl.backend.core.reductions import max_of, sum_of
 from minidl.backend.core.scalar import Scalar
-from minidl.tensors.elementwise import apply
+from minidl.tensors.elementwise import apply, evaluate
 from minidl.tensors.tensor import Tensor, require_tensor, with_headroom
 
 
-def _power(a: Scalar, b: Scalar | None, p: float) -> Scalar:
-    x = widened(a) if b is None else widened(a) - b
+def size_of(a: Scalar, b: Scalar | None = None) -> Scalar:
+    """|a|, or |a - b|, in float32 or better."""
+    return abs(widened(a) if b is None else widened(a) - b)
+
+
+def scale_for(size: Scalar, p: float) -> Scalar:
+    """What to divide a row of sizes by, so that the sum of their `p`th powers stays in range. Usually it is 1."""
+    largest, most = detached(max_of(size)), 2.0 ** (120 if size.dtype == dtypes.float32 else 1000)
+    safe = (largest == 0) | ((largest > 2.0 ** (-40 / max(p, 1))) & (largest < 2.0 ** (40 / max(p, 1))))
+    return where(safe, 1, clip(largest, 1 / most, most))
+
+
+def power(size: Scalar, p: float) -> Scalar:
+    """A term of the `p`-norm."""
     if p == 0:
-        return (x != 0).astype(x.dtype)
-    return x * x if p == 2 else where(x == 0, 0 if p > 0 else math.inf, abs(x) ** p)
+        return (size != 0).astype(size.dtype)
+    return size * size if p == 2 else where(size == 0, 0 if p > 0 else math.inf, size**p)
 
 
-def _root(total: Scalar, p: float) -> Scalar:
-    return where(total == 0, 0, total ** (1 / p)) if p else total
+def _norm(a: Scalar, b: Scalar | None, p: float, scaled: bool) -> Scalar:
+    size = size_of(a, b)
+    scale = scale_for(size, p) if scaled else 1
+    total = sum_of(power(size / scale, p))
+    return where(total == 0, 0, total ** (1 / p)) * scale if p else total
 
 
-def _length(name: str, a: Tensor, b: Tensor | None, p: float, axes: layout.Shape) -> Tensor:
+def _length(name: str, a: Tensor, b: Tensor | None, p: float, axes: layout.Shape, shape: layout.Shape = ()) -> Tensor:
     """The norm of a, or of a - b, which is never stored. It keeps `axes`, and is not rounded to 16 bits."""
     if not dtypes.is_float(a.dtype):
         raise TypeError(f'{name} needs a floating tensor but got {a.dtype}. Convert it with .astype("float32").')
     if abs(p) == math.inf:
         sizes = abs(a if b is None else a - b)
         return sizes.max(axes, keepdims=True) if p > 0 else sizes.min(axes, keepdims=True)
-    return apply(_root, (apply(_power, (a, b, Fixed(p)), axes), Fixed(p)))
+    return evaluate(_norm, (a, b, Fixed(p), bool(p > 1 and a.size)), axes, shape)
 
 
 @composite
@@ -69,6 +85,5 @@ def cosine_similarity(x1: Tensor, x2: Tensor, axis: int = 1, eps: float = 1e-8) 
     shape = layout.broadcast_shapes(x1.shape, x2.shape)
     axes = layout.as_axes(axis, len(shape))
     along = tuple(size if one in axes else 1 for one, size in enumerate(shape))
-    squares = (apply(_power, (x, None, Fixed(2)), axes, along) for x in (x1, x2))
-    lengths = [apply(_root, (total, Fixed(2))) for total in squares]
+    lengths = [_length("cosine_similarity", x, None, 2, axes, along) for x in (x1, x2)]
     return apply(_unit_product, (x1, x2, *lengths, eps), axes).squeeze(axes).astype(dtypes.promote(x1.dtype, x2.dtype))
