@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -92,3 +93,11 @@ def values_in(value: Any) -> Iterator[Any]:
     elif isinstance(value, tuple | list):
         for item in value:
             yield from values_in(item)
+
+
+def outside_level() -> int:
+    """The `stacklevel` with which the caller's warning names the innermost line outside minidl."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("minidl."):
+        frame, level = frame.f_back, level + 1
+    return level

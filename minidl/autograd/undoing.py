@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from minidl.autograd.modes import modes
 from minidl.autograd.tape import Edge, entries_behind
-from minidl.backend.core import recording
+from minidl.backend.core import dtypes, recording, severed
 from minidl.backend.core.array import Array
 from minidl.backend.core.compute import describe, identity
 from minidl.backend.core.device import launch
@@ -30,19 +30,25 @@ class Kept:
 
     def __init__(self, *statistics: Array) -> None:
         self.pairs: list[Pair] = []
+        self.claimed = False
         self.judged = -1  # The version of the fault word by which they were last set back or left.
         if modes.taping and (statistics := tuple(one for one in statistics if one.size)):
             copies = [describe(identity, (one,)) for one in statistics]
             launch(copies[0][0], *(kernel for _, kernel, _ in copies))
             self.pairs = [(one, copy) for one, (_, _, copy) in zip(statistics, copies, strict=True)]
 
-    def hang(self, edge: Edge | None) -> None:
-        """Leave them with the entry that `edge` leads to; if there is none, with the `gathering` block, if any."""
-        if self.pairs and edge is not None:
+    def hang(self, edge: Edge | None, result: Array) -> None:
+        """Leave them with the entry that `edge` leads to. With none, they wait for a loss to claim them."""
+        if not self.pairs:
+            return
+        if edge is not None:
             edge[0].kept += (self,)
             waiting.add(self)
-        elif self.pairs:
-            _loose.get([]).append(self)
+            self.claimed = True
+        elif (loose := _loose.get(None)) is not None:
+            loose.append(self)
+        elif _journals and modes.autocast is not None and modes.autocast == dtypes.float16:
+            severed.mark(result.buffer, self)  # Marks slow eager code, so they are used only where overflows are usual.
 
 
 waiting: WeakSet[Kept] = WeakSet()  # Those that no backward pass has reached yet.
@@ -121,8 +127,11 @@ class Journal(recording.Watched):
         self._spares: WeakKeyDictionary[Buffer, dict[Any, Array]] = WeakKeyDictionary()
         _journals.add(self)
 
-    def add(self, edge: Edge | None) -> None:
+    def add(self, edge: Edge | None, loss: Array) -> None:
         """Take over those behind a loss."""
+        for kept in severed.take(loss.buffer, Kept):
+            if not kept.claimed:
+                kept.hang(edge, loss)
         if new := _earliest(behind([edge]), self.pairs):
             spares = [(statistic, self._spare_for(statistic)) for statistic, _ in new]
             copies = [describe(identity, (old,), out=[spare]) for (_, old), (_, spare) in zip(new, spares, strict=True)]

@@ -172,7 +172,7 @@ def _by_channel(
     else:
         compute(_blend_means, *compute(moments_of, x.data, axis=axes), 1 / len(x), *blend, axis=(0,), out=running)
         y = _standardize(x, weight, bias, axes, eps)
-    old.hang(y._edge)
+    old.hang(y._edge, y.data)
     return y
 
 

@@ -167,7 +167,7 @@ class _BatchNorm(_RunningNorm):
         own = self.training or mean is None
         y = normalization.batch_norm(x, mean, variance, self.weight, self.bias, own, momentum, self.eps)
         if count is not None and not modes.recomputing:
-            undoing.Kept(count.data).hang(y._edge)
+            undoing.Kept(count.data).hang(y._edge, y.data)
             count += 1
         return y
 

@@ -104,7 +104,7 @@ class LossScaler(recording.Watched):
             )
         if not self.enabled:
             return loss
-        self._journal.add(edge_of(loss))
+        self._journal.add(edge_of(loss), loss.data)
         return scaled_loss(loss, self._words.on(loss.data.buffer.device))
 
     def unscale(self, optimizer: Optimizer) -> None:

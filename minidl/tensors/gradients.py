@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from minidl.autograd import scaling, tape, undoing
 from minidl.autograd.modes import no_grad, setting
+from minidl.autograd.observing import outside_level
 from minidl.backend.core import dtypes, recording, severed
 from minidl.backend.core.array import filled
 from minidl.backend.core.compute import Table, compute
@@ -131,9 +132,9 @@ def _start(name: str, output: Tensor, gradient: Tensor | None) -> tuple[tape.Edg
         )
     if compiled := severed.take(output.data.buffer):
         warnings.warn(
-            f"{compiled} gets no gradient from {name}, because the results of md.compile are detached. Compile the "
+            f"{compiled[0]} gets no gradient from {name}, because the results of md.compile are detached. Compile the "
             "whole step, backward included. If it is not meant to learn, call it under md.no_grad().",
-            stacklevel=4 if name == "backward" else 3,
+            stacklevel=outside_level(),
         )
     if gradient is not None:
         check_gradient(name, output, gradient)

@@ -157,7 +157,7 @@ class Tensor(Methods):
     def detach(self) -> Tensor:
         """A tensor that shares these elements, and through which no gradient flows."""
         if severed.marks and not self._requires_grad:
-            severed.take(self._data.buffer)
+            severed.marks.pop(id(self._data.buffer), None)
         return Tensor(self._data)
 
     def clone(self) -> Tensor:

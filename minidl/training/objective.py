@@ -104,7 +104,7 @@ def measure(learner: Learner, x: Any, y: Any, weighting: Weighting | None, needs
         found = f"has the shape {loss.shape}" if isinstance(loss, Tensor) else f"is a {type(loss).__name__}"
         raise ValueError(f'Trainer needs a tensor of one number as the loss, but it {found}. Use reduction="mean".')
     for kept in loose:
-        kept.hang(loss._edge)
+        kept.hang(loss._edge, loss.data)
     if needs_prediction and not pairs:
         with no_grad(), autocast(learner.precision), in_mode(False, learner.model):
             pairs.append((call(learner.model, x), y))

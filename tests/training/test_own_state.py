@@ -151,3 +151,43 @@ def test_a_resnets_children_give_its_features(device):
     model, x = models.resnet18().eval(), md.randn((1, 3, 32, 32))
     trunk = nn.Sequential(*list(model.children())[:-1])
     np.testing.assert_array_equal(trunk(x).reshape(1, -1).numpy(), model.features(x).numpy())
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_float16_overflow_in_ones_own_loop_also_undoes_layers_that_get_no_gradient(device, compiles):
+    trunk, other, head = nn.BatchNorm1d(1, affine=False), nn.BatchNorm1d(1, affine=False), nn.Linear(1, 1)
+    optimizer, scaler = optim.SGD(head.parameters()), optim.LossScaler(1.0)
+
+    def step(x):
+        optimizer.zero_grad()
+        with md.autocast("float16"):
+            other(md.tensor([[4.0], [6.0]]))
+            loss = head(F.relu(trunk(x))).sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    step = md.compile(step) if compiles else step
+    for last in (6.0, np.inf, 6.0, np.inf):
+        step(md.tensor([[4.0], [last]]))
+    assert (scaler.skipped_steps, trunk.num_batches_tracked.item(), other.num_batches_tracked.item()) == (2, 2, 4)
+    assert trunk.running_mean.item() == pytest.approx(0.95)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("float32", 1e25), ("float32", 5e37), ("bfloat16", 2.0**90), ("float64", 1e200)]
+)
+def test_norms_do_not_overflow_on_the_way(device, dtype, size):
+    x = nn.Parameter(md.tensor([[3 * size, -4 * size], [3, 4], [0, 0]], dtype))
+    close = {"rel": 1e-2 if dtype == "bfloat16" else 1e-5}
+    assert md.norm(x, axis=1).tolist() == pytest.approx([5 * size, 5, 0], **close)
+    assert md.norm(x, 3).item() == pytest.approx(91 ** (1 / 3) * size, **close)
+    assert md.cdist(x, x)[2].tolist() == pytest.approx([5 * size, 5, 0], **close)
+    assert md.cosine_similarity(x, x).tolist() == pytest.approx([1, 1, 0], **close)
+    for unit in (F.normalize(x), md.grad(md.norm(x, axis=1).sum(), x)):
+        assert unit.flatten().tolist() == pytest.approx([0.6, -0.8, 0.6, 0.8, 0, 0], **close)
+    if dtype == "float32":
+        x.grad = x.detach().clone()
+        assert optim.clip_grad_norm([x], 5e9).item() == pytest.approx(5 * size)
+        assert x.grad[0].tolist() == pytest.approx([3e9, -4e9], **close)
+        assert md.norm(md.tensor([3e-30, 4e-30])).item() * 1e30 == pytest.approx(5)
