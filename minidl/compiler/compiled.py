@@ -201,7 +201,8 @@ class compile:
 
     def _difference(self, old: Any, new: Any, args: Any, kwargs: Any) -> Reason:
         try:
-            names = list(inspect.signature(self._function).parameters)[: len(args)]
+            listed = inspect.signature(getattr(self._function, "forward", self._function)).parameters.values()
+            names = [one.name for one in listed if one.kind < one.VAR_POSITIONAL][: len(args)]
         except ValueError:
             names = []
         names += [*map(str, range(len(names), len(args))), *kwargs]

@@ -136,6 +136,9 @@ class Reach:
         module, inside = str(kind.__module__), path._replace(name=None)
         if issubclass(kind, Tensor):
             self.tensors.update({id(value): (value, path)} if path.guarded else {})
+            own = _own_attributes(value)  # Such as a parameter's `lr_scale`.
+            for name in own.keys() & self.names.lines:
+                self._entry(own, name, self._member(path, name, True))
         elif issubclass(kind, _GENERATORS) and not issubclass(kind, random.SystemRandom):
             self.generators.append((value, path))
         elif issubclass(kind, Iterator) or module in _OUTSIDE and not issubclass(kind, tuple):
@@ -196,14 +199,18 @@ class Reach:
         own = _own_attributes(value)
         fields = [name for name, member in members.items() if isinstance(member, _FIELDS) and name[:2] != "__"]
         if is_module and source is not Origin.USER:
-            self._waiting += [(own[name], self._member(path, name, path.guarded)) for name in own.keys() & mentioned]
+            for name in own.keys() & mentioned:
+                self._entry(own, name, self._member(path, name, path.guarded))
             return
         # A method of minidl's may read any of its object's settings.
-        in_use = callable(value) or any(callable(members[name]) for name in members.keys() & mentioned)
+        used = [members[name] for name in members.keys() & mentioned]
+        in_use = callable(value) or any(map(callable, used))
+        # So may a descriptor that another package wrote in C, as pandas' caches do.
+        reflective = self.names.reflective or any(_is_opaque(type(member)) for member in used)
         for name in [*own, *fields]:
             if source is Origin.MINIDL:
                 guarded = (path.guarded or callable(value)) and (name in mentioned or (in_use and name[0] != "_"))
-            elif name in mentioned or (self.names.reflective and str(name)[:2] != "__"):
+            elif name in mentioned or (reflective and str(name)[:2] != "__"):
                 guarded = path.guarded or source is Origin.USER
             elif path.guarded or name not in own:
                 continue
@@ -270,6 +277,11 @@ class Reach:
             self._waiting.append((owner, path))
         elif path.guarded and (module in _OUTSIDE or function in (input, globals) or origin(module) is Origin.USER):
             self.unguarded.append(path)
+
+
+def _is_opaque(kind: type) -> bool:
+    in_c = isinstance(getattr(kind, "__get__", None), types.WrapperDescriptorType)
+    return in_c and origin(str(kind.__module__)) is Origin.USER
 
 
 def _value_of(variable: ContextVar[Any]) -> Any:

@@ -124,6 +124,18 @@ def behind_decorator(value):
     return (lambda function: lambda *arguments: function(*arguments))(read), replace
 
 
+def on_parameter(value):
+    held = nn.Parameter(md.ones(1))
+    held.lr_scale = value
+    return lambda: held.lr_scale, lambda new: setattr(held, "lr_scale", new)
+
+
+def in_library(value):
+    module = types.ModuleType("minidl.patched")
+    module.setting = value
+    return lambda: module.setting, lambda new: setattr(module, "setting", new)
+
+
 def in_array(value):
     held = np.empty(2, object)
     held[1] = value
@@ -141,6 +153,7 @@ ATTRIBUTES = [
 ]
 HOLDERS = [in_dict, under_computed_key, in_list, in_closure, in_global, in_default, in_partial, in_context, in_array]
 HOLDERS += [in_base_class, by_computed_name, by_getter, by_pattern, behind_property, behind_decorator]
+HOLDERS += [on_parameter, in_library]
 HOLDERS += map(in_attribute, ATTRIBUTES)
 
 
@@ -370,3 +383,12 @@ def test_backward_past_a_compiled_call_warns_that_it_gets_no_gradient(device, be
     with pytest.warns(UserWarning, match="Linear gets no gradient") as caught:
         head(between(unused)).sum().backward()
     assert caught[0].filename == __file__
+
+
+def test_a_write_into_a_pandas_series_is_followed(device):
+    weights = pytest.importorskip("pandas").Series({"a": 1.0})
+    step = md.compile(lambda x: x * float(weights["a"]))
+    with warnings.catch_warnings(action="ignore"):
+        for value in (1, 1, 1, 1, 2, 2, 2, 3):
+            weights["a"] = value
+            assert step(md.ones(1)).item() == value
