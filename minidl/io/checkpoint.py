@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ from minidl.modules.loading import missing_from
 _MAX_BYTES = 4 * 2**30
 _MODEL = ("model",)
 _NAMES_LISTED = 20
+_OTHER_FORMATS = (".npz", ".npy", ".json", ".pb", ".tflite", ".keras", ".gguf", ".mlmodel", ".engine", ".ort")
 
 FilePath = str | os.PathLike[str]
 # An object, and the arguments of its load_state_dict.
@@ -41,6 +43,8 @@ def save(path: FilePath, model: Any, optimizer: Any = None, state: Mapping[str, 
     path = _as_path(path, "save")
     if path.suffix.lower() == ".onnx":
         raise ValueError(f"md.save writes weights, so {path} would not be ONNX. Use md.onnx.export(path, model, x).")
+    if path.suffix.lower() in _OTHER_FORMATS:
+        warnings.warn(f"md.save writes {path} as HDF5, despite its suffix. Use .h5 or .safetensors.", stacklevel=2)
     if _is_index(path):
         raise ValueError(f"md.save writes one file, and no index of shards such as {path}. End it in .safetensors.")
     weights = model if isinstance(model, Mapping) else _stateful(model, "model").state_dict()

@@ -37,7 +37,7 @@ __all__ = [
 class LRScheduler:
     """Sets every group's learning rate each time `step` is called, which is outside any compiled function.
 
-    A subclass sets its attributes, calls this constructor, and defines `get_lr`.
+    A subclass sets its attributes, calls this constructor, and defines `get_lr`, or else `step`.
 
     Attributes:
         optimizer: The optimizer whose rates it sets.
@@ -54,7 +54,10 @@ class LRScheduler:
             )
         self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
         self.last_epoch = last_epoch
-        self._advance()
+        if type(self).get_lr is LRScheduler.get_lr:  # It sets the rates in a `step` of its own.
+            self.step()
+        else:
+            self._advance()
 
     def get_lr(self) -> list[float]:
         """Each group's rate for step number `last_epoch`."""

@@ -14,6 +14,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import minidl as md
 from minidl.io import load, save
 from minidl.io.checkpoint import read_state
 
@@ -305,3 +306,8 @@ def test_mistaken_arguments_show_the_right_call(tmp_path):
 def test_importing_loads_no_file_or_image_library():
     code = "import sys, minidl.io, minidl.data; print(sorted({'h5py', 'safetensors', 'PIL'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True) == "[]\n"
+
+
+def test_the_suffix_of_another_format_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="m.npz as HDF5"):
+        md.save(tmp_path / "m.npz", {"a": md.ones(1)})

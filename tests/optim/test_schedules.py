@@ -125,3 +125,14 @@ def test_one_cycle_ends_at_its_last_rate_and_then_refuses():
 def test_bad_settings_are_named(make, words):
     with pytest.raises(ValueError, match=words):
         make()
+
+
+def test_a_schedule_may_define_step_in_place_of_get_lr():
+    class Halving(optim.lr_scheduler.LRScheduler):
+        def step(self):
+            self.last_epoch += 1
+            self.optimizer.param_groups[0]["lr"] = self.base_lrs[0] / 2**self.last_epoch
+
+    schedule = Halving(optim.SGD([md.ones(1)], lr=1))
+    schedule.step()
+    assert schedule.get_last_lr() == [0.5]
