@@ -18,7 +18,7 @@ from minidl.functional.recurrent import CELLS, Weights, check_lengths, recurrent
 from minidl.functional.regularizers import dropout
 from minidl.modules import init
 from minidl.modules.module import Module
-from minidl.modules.packing import PackedSequence, pad_packed_sequence, repack
+from minidl.modules.packing import PackedSequence, Unpacked, repack, unpack
 from minidl.tensors import Parameter, Tensor, creation
 from minidl.tensors.joining import concatenate, stack
 
@@ -170,11 +170,11 @@ class _Layers(_Recurrent):
             hx: The first state, (layers * directions, batch, hidden_size), by default zeros.
             lengths: For each sequence, how many of its steps count. Its results after those are zeros.
         """
-        if isinstance(input, PackedSequence):
+        if isinstance(input, PackedSequence | Unpacked):
             if lengths is not None:
                 raise ValueError(f"{type(self).__name__} got both a PackedSequence and lengths. Leave out lengths.")
-            padded, lengths = pad_packed_sequence(input, self.batch_first)
-            output, last = _Layers.forward(self, padded, hx, lengths)
+            padded, lengths = unpack(input)
+            output, last = _Layers.forward(self, padded.swapaxes(0, 1) if self.batch_first else padded, hx, lengths)
             return repack(output.swapaxes(0, 1) if self.batch_first else output, input), last
         self._check_input(input, *(("batch", "time") if self.batch_first else ("time", "batch")))
         swapped = self.batch_first and input.ndim == 3

@@ -6,13 +6,15 @@ import copy
 import numbers
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from minidl.autograd.modes import no_grad
+from minidl.autograd.observing import Application, observe
 from minidl.backend.core import dtypes, recording
 from minidl.backend.core.array import Array, from_host
 from minidl.backend.core.compute import Table, compute, position
@@ -106,7 +108,8 @@ class Mean:
 
     def update(self, prediction: Any, target: Any) -> None:
         """Add a batch."""
-        with listening() as reports:
+        counted = _counted(_judge.get(), first(prediction), first(target))
+        with listening() as reports, nullcontext() if counted is None else observe(partial(_mean_of, counted)):
             found = self.terms(prediction, target)
         terms, weights = found if isinstance(found, tuple) else (found, None)
         if not isinstance(terms, Tensor):
@@ -115,8 +118,9 @@ class Mean:
                 "For a metric on the host, write a class with reset, update and compute."
             )
         _refuse_table(self, terms, first(prediction), first(target))
-        counted = _counted(_judge.get(), first(prediction), first(target))
-        if counted is not None and terms.ndim and terms.size == counted.size:
+        if counted is not None and not terms.ndim and weights is None:
+            weights = counted.sum()
+        elif counted is not None and terms.ndim and terms.size == counted.size:
             weights = counted.reshape(terms.shape) if weights is None else weights * counted.reshape(terms.shape)
         if reports and reports[-1].loss is terms and reports[-1].cost.reduction == "mean":
             _totals_of(self).add(terms.data, reports[-1].divisor, is_mean=True)
@@ -143,6 +147,15 @@ def _counted(cost: Any, prediction: Any, target: Any) -> Tensor | None:
     ignored = getattr(cost, "ignore_index", None)
     labels = isinstance(target, Tensor) and target.ndim and target.shape != getattr(prediction, "shape", None)
     return target.astype(dtypes.int64) != ignored if labels and ignored is not None else None
+
+
+def _mean_of(counted: Tensor, application: Application) -> None:
+    """Have a metric's own mean of a value for each label leave out the ignored ones."""
+    if application.operation == "reduced" and application.arguments["name"] == "mean":
+        (values,), (mean,) = application.inputs, application.outputs
+        if mean.size == 1 and values.shape in (counted.shape, (counted.size,)):
+            kept = where(counted.reshape(values.shape), values.astype(dtypes.wide(mean.dtype)), 0)
+            mean.copy_(kept.sum() / counted.sum())
 
 
 def _totals_of(metric: Mean) -> _Totals:

@@ -79,3 +79,34 @@ def test_code_that_changes_nothing_is_only_audited(capsys):
     model = Model(2, 1)
     md.Trainer(model, costs.MSE(), optim.Adam(model.parameters())).fit(X, Y, epochs=3, batch_size=2)
     assert capsys.readouterr().out.count(".") <= 6
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 2)])
+@pytest.mark.parametrize("batch_size", [1, 2, 4])
+def test_a_metrics_own_mean_leaves_out_ignored_labels(device, shape, batch_size):
+    y = np.array([0, -100, 1, 1]).reshape(shape)
+    scores = np.stack([np.zeros(shape, np.float32), np.ones(shape, np.float32)], 1)
+    metrics = {
+        "percent": lambda p, y: 100 * (p.argmax(1) == y).astype("float32").mean(),
+        "masked": lambda p, y: (p.argmax(1) == y).sum() / (y != -100).sum(),
+    }
+    found = md.Trainer(nn.Identity(), costs.CrossEntropy(), metrics=metrics).evaluate(scores, y, batch_size)
+    assert (found["percent"], found["masked"]) == pytest.approx((200 / 3, 2 / 3))
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_packing_by_a_tensor_of_lengths_is_recorded_once(device, batch_first):
+    gru, x = nn.GRU(2, 3, batch_first=batch_first, bidirectional=True), md.randn((4, 4, 2))
+
+    def run(lengths, total_length=4):
+        output, last = gru(nn.pack_padded_sequence(x, lengths, batch_first, enforce_sorted=False))
+        output = nn.pad_packed_sequence(output, batch_first, total_length=total_length)[0]
+        return output, last, md.grad(output.sum() + last.sum(), gru.weight_hh_l0)
+
+    compiled = md.compile(run)
+    for lengths in (md.tensor([1, 4, 2, 2]), md.tensor([3, 1, 1, 2]), [2, 1, 3, 1]):
+        for found, expected in zip(compiled(lengths), run(lengths), strict=True):
+            np.testing.assert_allclose(found.numpy(), expected.numpy(), atol=1e-5)
+    assert compiled.recordings == 2
+    with pytest.raises(ValueError, match="longest length, 3. Pass total_length=4"):
+        compiled(md.tensor([3, 1, 1, 2]), None)[0].numpy()
