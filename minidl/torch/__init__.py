@@ -18,6 +18,7 @@ from minidl.torch import (
     _functions,
     _methods,
     _runtime,
+    _statistics,  # noqa: F401 (It adds to the functions.)
     _types,
     distributions,
     nn,
@@ -33,6 +34,7 @@ _methods.install()
 
 _FUNCTIONS: dict[str, Any] = _functions.FUNCTIONS | _combining.NOT_METHODS | _creation.CREATORS
 _FUNCTIONS |= {name: _methods.RELEASED[name] for name in _methods.SHARED}
+_FUNCTIONS |= {f"{name}_": getattr(md.Tensor, f"{name}_") for name in ("clamp", "exp", "sigmoid", "sqrt", "tanh")}
 _OF_LAYERS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d layer_norm max_pool2d selu relu_"
 
 publish(

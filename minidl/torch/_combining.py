@@ -52,6 +52,7 @@ NOT_METHODS: dict[str, Callable[..., Any]] = {
     "stack": md.stack,
     "hstack": lambda tensors: _cat(tensors, int(tensors[0].ndim > 1)),
     "vstack": lambda tensors: _cat([one if one.ndim > 1 else one.reshape(1, -1) for one in tensors]),
+    "column_stack": lambda tensors: _cat([one if one.ndim > 1 else one.reshape(-1, 1) for one in tensors], 1),
     "where": _where,
     "einsum": lambda equation, *operands: md.einsum(equation, *_unpacked(operands)),
     "meshgrid": lambda *vectors, indexing=None: md.meshgrid(*_unpacked(vectors), indexing=indexing or "ij"),
@@ -63,7 +64,9 @@ NOT_METHODS: dict[str, Callable[..., Any]] = {
     "std_mean": _with_mean(FUNCTIONS["std"]),
     "tensordot": _tensordot,
     "cross": lambda x, other, axis=None: _cross(x, other, x.shape.index(3) if axis is None else axis),
-    "isin": lambda elements, test_elements: (elements.unsqueeze(-1) == test_elements.flatten()).any(-1),
+    "isin": lambda elements, test_elements: (
+        elements.unsqueeze(-1) == md.tensor(test_elements, device=elements.device).flatten()
+    ).any(-1),
     "atleast_1d": lambda x: x if x.ndim else x.reshape(1),
     "atleast_2d": lambda x: x if x.ndim > 1 else x.reshape(1, -1),
     "is_tensor": lambda value: isinstance(value, Tensor),

@@ -10,7 +10,7 @@ from minidl.backend import devices
 from minidl.backend.core import dtypes, layout
 from minidl.tensors import Tensor
 from minidl.torch._functions import sizes_of
-from minidl.torch._types import CONVERSIONS
+from minidl.torch._types import CONVERSIONS, Size
 
 
 def _sized(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -76,9 +76,7 @@ def like(make: Callable[..., Tensor], with_shape: bool) -> Callable[..., Tensor]
 
 def legacy(*args: Any, dtype: Any = "float32", device: str | None = None) -> Tensor:
     """What `torch.Tensor(2, 3)` and `torch.Tensor([1, 2])` make."""
-    # A plain tuple is values to PyTorch, and a Size is a shape. Here x.shape is a tuple, which is the commoner use.
-    shape = len(args) == 1 and isinstance(args[0], tuple) and all(type(one) is int for one in args[0])
-    if len(args) == 1 and not shape and isinstance(args[0], Sequence | np.ndarray | Tensor):
+    if len(args) == 1 and isinstance(args[0], Sequence | np.ndarray | Tensor) and not isinstance(args[0], Size):
         return md.tensor(args[0], dtype, device)
     return md.zeros(sizes_of(args or (0,)), dtype, device)
 
@@ -111,6 +109,9 @@ CREATORS |= {"arange": arange, "linspace": md.linspace, "eye": md.eye, "normal":
 CREATORS |= {name: getattr(md, name) for name in ("zeros_like", "ones_like", "rand_like", "randn_like")}
 CREATORS |= {"empty_like": md.zeros_like, "full_like": like(md.full, True)}
 CREATORS["randint_like"] = like(lambda shape, *bounds, **named: randint(*bounds, shape, **named), True)
+CREATORS["logspace"] = lambda start, end, steps, base=10.0, dtype="float32", device=None: (
+    base ** md.linspace(start, end, steps, dtype="float64", device=device)
+).astype(dtype)
 CREATORS["scalar_tensor"] = lambda value, dtype="float32", device=None: md.full((), value, dtype, device)
 CREATORS["triu_indices"] = lambda row, col, offset=0, device=None: _pairs(np.triu_indices(row, offset, col), device)
 CREATORS["tril_indices"] = lambda row, col, offset=0, device=None: _pairs(np.tril_indices(row, offset, col), device)

@@ -19,7 +19,8 @@ from minidl.tensors.indexing import add_at
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
-def _listed(function: Callable[..., Any]) -> Callable[..., Any]:
+def listed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Add a function to `FUNCTIONS`, by its name without the underscore."""
     function.__name__ = function.__qualname__ = function.__name__[1:]
     FUNCTIONS[function.__name__] = function
     return function
@@ -54,19 +55,19 @@ def _extreme(name: str, x: Tensor, axis: Any, keepdims: bool) -> Any:
     return _selected(x, getattr(x, f"arg{name}")(axis, True), axis, keepdims)
 
 
-@_listed
+@listed
 def _sort(x: Tensor, axis: int = -1, descending: bool = False) -> Selected:
     if descending:
         return Selected(*md.topk(x, x.shape[axis], axis))
     return _selected(x, md.argsort(x, axis), axis)
 
 
-@_listed
+@listed
 def _kthvalue(x: Tensor, k: int, axis: int = -1, keepdims: bool = False) -> Selected:
     return _selected(x, md.topk(x, k, axis, largest=False)[1][_at(x, axis, [k - 1])], axis, keepdims)
 
 
-@_listed
+@listed
 def _median(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Any:
     if axis is None:
         return _median(x.flatten(), 0).values
@@ -74,12 +75,12 @@ def _median(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Any:
     return _selected(x, md.where(nan.any(axis, True), nan.argmax(axis, True), middle), axis, keepdims)
 
 
-@_listed
+@listed
 def _var(x: Tensor, axis: Any = None, unbiased: bool = True, keepdims: bool = False, correction: Any = None) -> Tensor:
     return _spread("var", x, axis, unbiased, keepdims, correction)
 
 
-@_listed
+@listed
 def _std(x: Tensor, axis: Any = None, unbiased: bool = True, keepdims: bool = False, correction: Any = None) -> Tensor:
     return _spread("std", x, axis, unbiased, keepdims, correction)
 
@@ -89,19 +90,19 @@ def _spread(name: str, x: Tensor, axis: Any, unbiased: bool, keepdims: bool, cor
     return getattr(x, name)(axis=axis, keepdims=keepdims, ddof=int(unbiased) if correction is None else correction)
 
 
-@_listed
+@listed
 def _norm(x: Tensor, p: Any = 2, axis: Axes = None, keepdims: bool = False) -> Tensor:
     if p == "nuc":
         raise NotImplementedError('minidl has no nuclear norm. The nearest is p="fro".')
     return md.norm(x, 2 if p in ("fro", None) else float(p), axis, keepdims)
 
 
-@_listed
+@listed
 def _nanmean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return FUNCTIONS["nansum"](x, axis, keepdims) / (x == x).sum(axis, keepdims)
 
 
-@_listed
+@listed
 def _div(x: Any, other: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode not in (None, "floor", "trunc"):
         raise ValueError(f'div needs the rounding_mode None, "floor" or "trunc" but got {rounding_mode!r}.')
@@ -110,31 +111,31 @@ def _div(x: Any, other: Any, rounding_mode: str | None = None) -> Tensor:
     return x // other if rounding_mode else x / other
 
 
-@_listed
+@listed
 def _squeeze(x: Tensor, axis: Axes = None) -> Tensor:
     return x.squeeze([one for one in layout.as_axes(axis if x.ndim else None, x.ndim) if x.shape[one] == 1])
 
 
-@_listed
+@listed
 def _movedim(x: Tensor, source: Any, destination: Any) -> Tensor:
     stand_in = np.empty([*range(x.ndim)])  # Each axis has its own number as its size.
     return x.permute(np.moveaxis(stand_in, source, destination).shape)
 
 
-@_listed
+@listed
 def _unflatten(x: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
     axis = layout.as_axis(axis, x.ndim)
     return x.reshape(*x.shape[:axis], *layout.resolve_shape((x.shape[axis],), tuple(sizes)), *x.shape[axis + 1 :])
 
 
-@_listed
+@listed
 def _expand(x: Tensor, *sizes: Any) -> Tensor:
     wanted = sizes_of(sizes)
     shape = tuple(x.shape[axis] if size == -1 else size for axis, size in enumerate(wanted, -len(wanted)))
     return x if shape == x.shape else md.broadcast_to(x, shape)
 
 
-@_listed
+@listed
 def _narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     first = start + x.shape[axis] if start < 0 else start
     if not 0 <= first <= first + length <= x.shape[axis]:
@@ -142,7 +143,7 @@ def _narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     return x[_at(x, axis, slice(first, first + length))]
 
 
-@_listed
+@listed
 def _split(x: Tensor, split_size_or_sections: Any = None, axis: int = 0, split_size: Any = None) -> tuple[Tensor, ...]:
     sizes, whole = split_size if split_size_or_sections is None else split_size_or_sections, x.shape[axis]
     if not isinstance(sizes, Sequence):
@@ -152,25 +153,25 @@ def _split(x: Tensor, split_size_or_sections: Any = None, axis: int = 0, split_s
     return tuple(md.split(x, [*itertools.accumulate(sizes)][:-1], axis))
 
 
-@_listed
+@listed
 def _tensor_split(x: Tensor, indices_or_sections: Any, axis: int = 0) -> tuple[Tensor, ...]:
     pieces = np.array_split(np.arange(x.shape[axis]), np.asarray(indices_or_sections))
     return _split(x, [len(piece) for piece in pieces], axis)
 
 
-@_listed
+@listed
 def _gather(x: Tensor, axis: int, index: Tensor) -> Tensor:
     axis = layout.as_axis(axis, x.ndim)
     part = tuple(slice(None if one == axis else size) for one, size in enumerate(index.shape))
     return md.take_along_axis(x if x[part].shape == x.shape else x[part], index, axis)
 
 
-@_listed
+@listed
 def _scatter(x: Tensor, axis: int, index: Tensor, source: Any = None, value: Any = None) -> Tensor:
     return md.scatter(x, axis, index, value if source is None else source)
 
 
-@_listed
+@listed
 def _index_put(x: Tensor, indices: Any, values: Any, accumulate: bool = False) -> Tensor:
     if accumulate:
         return add_at(x, tuple(indices), values)
@@ -179,24 +180,24 @@ def _index_put(x: Tensor, indices: Any, values: Any, accumulate: bool = False) -
     return result
 
 
-@_listed
+@listed
 def _nonzero(x: Tensor, as_tuple: bool = False) -> Any:
     return md.unbind(md.nonzero(x), 1) if as_tuple else md.nonzero(x)
 
 
-@_listed
+@listed
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     block = _movedim(x, (dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     size = min(block.shape[-2:])
     return md.einsum("...ii->...i", block[..., :size, :size])
 
 
-@_listed
+@listed
 def _diag_embed(x: Tensor) -> Tensor:
     return md.where(md.eye(x.shape[-1], dtype="bool", device=x.device), x.unsqueeze(-1), 0).astype(x.dtype)
 
 
-@_listed
+@listed
 def _diag(x: Tensor, diagonal: int = 0) -> Tensor:
     if x.ndim != 1:
         return _diagonal(x, diagonal).clone()
@@ -204,19 +205,19 @@ def _diag(x: Tensor, diagonal: int = 0) -> Tensor:
     return functional.pad(_diag_embed(x), (right, down, down, right))
 
 
-@_listed
+@listed
 def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     axis = layout.as_axis(dimension, x.ndim)
     slides = slides_for("unfold", (x.shape[axis],), (size,), (step,), (0,), (1,))
     return _movedim(windows(_movedim(x, axis, -1), slides), -2, axis)
 
 
-@_listed
+@listed
 def _softmax(x: Tensor, dim: int | None = None, _stacklevel: int = 3) -> Tensor:
     return functional.softmax(x, implicit_axis(x, dim))
 
 
-@_listed
+@listed
 def _log_softmax(x: Tensor, dim: int | None = None, _stacklevel: int = 3) -> Tensor:
     return functional.log_softmax(x, implicit_axis(x, dim))
 
@@ -278,6 +279,9 @@ _SPELLED: dict[str, Callable[..., Any]] = {
     "fliplr": lambda x: md.flip(x, 1),
     "trace": lambda x: _diagonal(x).sum(),
     "outer": lambda x, vec2: md.einsum("i,j->ij", x, vec2),
+    "inner": lambda x, other: md.einsum("...i,ji->...j", x, other.reshape(-1, x.shape[-1])).reshape(
+        x.shape[:-1] + other.shape[:-1]
+    ),
     "numel": lambda x: math.prod(x.shape),
     "is_floating_point": lambda x: dtypes.is_float(x.dtype),
     "is_complex": lambda x: False,
@@ -285,6 +289,7 @@ _SPELLED: dict[str, Callable[..., Any]] = {
 _ALIASES = {"clamp": "clip", "absolute": "abs", "negative": "neg", "multiply": "mul", "divide": "div", "ger": "outer"}
 _ALIASES |= {"true_divide": "div", "subtract": "sub", "moveaxis": "movedim", "arccos": "acos", "arcsin": "asin"}
 _ALIASES |= {"arctan": "atan", "arctan2": "atan2", "greater": "gt", "less": "lt", "argwhere": "nonzero"}
+_ALIASES |= {"sgn": "sign", "swapdims": "transpose", "not_equal": "ne", "greater_equal": "ge", "less_equal": "le"}
 
 for _name, _function in _SPELLED.items():
     _function.__name__ = _function.__qualname__ = _name

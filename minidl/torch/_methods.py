@@ -12,14 +12,12 @@ import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 import minidl as md
 from minidl.backend.core import dtypes, layout, recording
 from minidl.backend.core.array import Array
-from minidl.backend.core.view import Buffer
 from minidl.modules import init
 from minidl.tensors import Tensor
 from minidl.tensors.elementwise import arranged
@@ -27,6 +25,7 @@ from minidl.tensors.tensor import is_tracked
 from minidl.torch import _types
 from minidl.torch._creation import CREATORS, TensorType, legacy, like, randint, tensor_types
 from minidl.torch._functions import FUNCTIONS, sizes_of
+from minidl.torch._indexing import indexing, view, writing_through
 from minidl.torch._spelling import adapted, called_by_minidl, caller_spelling, extend, unsupported
 
 SHARED = [
@@ -114,6 +113,8 @@ def conversion(*args: Any, device: Any = None, dtype: Any = None, other: Tensor 
 
 def _to(x: Tensor, *args: Any, device: Any = None, dtype: Any = None, copy: bool = False) -> Tensor:
     device, dtype = conversion(*args, device=device, dtype=dtype)
+    if device == "cpu" and recording.current.recorder is not None and x.dtype.kind == "i" and x.ndim == 1:
+        device = None  # PyTorch wants `lengths.cpu()`, but a recording has one device and reads nothing on the host.
     result = x if device is None else RELEASED["to"](x, device)
     result = result if dtype is None else result.astype(dtype)
     return x.clone() if copy and result is x else result
@@ -131,48 +132,8 @@ def _strides(x: Tensor, memory_format: str) -> layout.Shape:
     return (layout.channels_last if memory_format.startswith("channels_last") else layout.dense_strides)(x.shape)
 
 
-# For each copy that `view` had to make, the elements that it stands for.
-_originals: WeakKeyDictionary[Buffer, Array] = WeakKeyDictionary()
-
-
-def _view(x: Tensor, *shape: Any) -> Tensor:
-    if shape and isinstance(shape[0], np.dtype):
-        raise NotImplementedError("view cannot reinterpret bits as another dtype. The nearest is x.to(dtype).")
-    result = x.reshape(sizes_of(shape))
-    # Convolutions' weights and results lie channels-last, so PyTorch's view of them may be a copy here.
-    if result.data.buffer is not x.data.buffer and not is_tracked(x):
-        _originals[result.data.buffer] = x.data
-    return result
-
-
-def _writing_through(write: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(write)
-    def method(x: Tensor, *args: Any) -> None:
-        write(x, *args)
-        if _originals and (original := _originals.get(x.data.buffer)) is not None:
-            original.set(x.data.restride(original.shape, layout.dense_strides(original.shape), -x.data.offset))
-
-    return method
-
-
-def _masking(index_with: Callable[..., Any]) -> Callable[..., Any]:
-    def is_bytes(item: Any) -> bool:
-        return type(item) is Tensor and item.dtype == dtypes.uint8
-
-    @functools.wraps(index_with)
-    def method(x: Tensor, index: Any, *value: Any) -> Any:
-        items = index if type(index) is tuple else (index,)
-        if any(map(is_bytes, items)) and (spelling := caller_spelling()) != "minidl":
-            if spelling != "pytorch":
-                raise IndexError("A uint8 index is a mask to PyTorch and numbers to minidl. Use .bool() or .long().")
-            index = tuple(item != 0 if is_bytes(item) else item for item in items)
-        return index_with(x, index, *value)
-
-    return method
-
-
 @functools.wraps(RELEASED["__init__"])
-def _init(x: Tensor, data: Any = (0,), *sizes: int, **named: Any) -> None:
+def _init(x: Tensor, data: Any = (), *sizes: int, **named: Any) -> None:
     if not isinstance(data, Array) and caller_spelling() != "minidl":
         data = legacy(data, *sizes, **named).data
     RELEASED["__init__"](x, data)
@@ -202,25 +163,6 @@ def _set_data(x: Tensor, value: Any) -> None:
         x.data.set(array)  # A replay cannot give a tensor another array.
 
 
-class _Size(int):
-    """The number of elements, which can also be called for the shape or for one of its sizes."""
-
-    shape: _types.Size
-
-    def __call__(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
-
-
-@functools.lru_cache(maxsize=4096)
-def _size(shape: layout.Shape) -> _Size:
-    size = _Size(math.prod(shape))
-    size.shape = _types.Size(shape)
-    return size
-
-
 def _detach_(x: Tensor) -> Tensor:
     x._edge, x._base, x._requires_grad = None, None, False
     return x
@@ -231,8 +173,8 @@ def _random_(x: Tensor, *bounds: int) -> Tensor:
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
-    "view": _view,
-    "view_as": lambda x, other: _view(x, other.shape),
+    "view": view,
+    "view_as": lambda x, other: view(x, other.shape),
     "reshape_as": lambda x, other: x.reshape(other.shape),
     "expand_as": lambda x, other: FUNCTIONS["expand"](x, other.shape),
     "repeat": lambda x, *counts: md.repeat(x, sizes_of(counts)),
@@ -253,6 +195,8 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "cuda": lambda x, device=None: x if device is None and x.device != "cpu" else _to(x, "cuda", device),
     "numpy": lambda x, force=False: x.data.get(),
     "__contains__": lambda x, value: bool((x == value).any()),
+    "__lshift__": lambda x, places: x * 2**places,
+    "__rshift__": lambda x, places: x // 2**places,
     "pin_memory": lambda x: x,
     "new": like(legacy, False),
     **{f"new_{name}": like(CREATORS[name], False) for name in ("zeros", "ones", "empty", "full", "tensor")},
@@ -272,16 +216,16 @@ _PROPERTIES: dict[str, Callable[[Tensor], Any]] = {
     "is_cpu": lambda x: x.device == "cpu",
     "is_leaf": lambda x: not x.requires_grad or x._edge is None,
     "grad_fn": lambda x: None if x.is_leaf else SimpleNamespace(name=x._edge[0].name),  # type: ignore
+    "nbytes": lambda x: x.size * x.dtype.itemsize,
     "mT": lambda x: x.swapaxes(-1, -2),
     "layout": lambda x: "strided",
     **dict.fromkeys(("is_sparse", "is_meta", "is_nested"), lambda x: False),
 }
 _IN_PLACE = """abs acos add addcdiv addcmul addmm atan bitwise_and bitwise_or ceil clamp clamp_max clamp_min clip cos
 cumsum div eq erf erfinv exp expm1 floor fmod ge gt index_add index_copy index_fill index_put le lerp log log1p log2
-logical_and logical_not logical_or lt masked_fill mul nan_to_num ne neg pow reciprocal relu remainder round rsqrt
-scatter scatter_add sigmoid sign sin sqrt square sub tanh tril triu trunc"""
-_UNSUPPORTED = "as_strided resize_ resize_as_ set_ storage to_sparse masked_scatter scatter_reduce real imag"
-_UNSUPPORTED += " masked_scatter_ scatter_reduce_ inverse det svd cholesky cummax cummin mode quantile histc renorm"
+logical_and logical_not logical_or lt masked_fill masked_scatter mul nan_to_num ne neg pow reciprocal relu remainder
+round rsqrt scatter scatter_add scatter_reduce sigmoid sign sin sqrt square sub tanh tril triu trunc"""
+_UNSUPPORTED = "as_strided resize_ resize_as_ set_ storage to_sparse real imag inverse det svd cholesky mode renorm"
 
 
 def _refusal(name: str) -> property:
@@ -299,11 +243,12 @@ def install() -> None:
     members |= {name: _clashing(name) for name in ("max", "min", "var", "std")}
     members |= {"squeeze": _squeeze, "to": adapted(_to), "__init__": _init}
     members |= {f"{name}_": _restriding(members[name]) for name in ("squeeze", "unsqueeze", "transpose", "t")}
-    members |= {name: _writing_through(RELEASED[name]) for name in ("_assign", "__setitem__")}
-    members |= {name: _masking(members.get(name, RELEASED[name])) for name in ("__getitem__", "__setitem__")}
+    members |= {name: writing_through(RELEASED[name]) for name in ("_assign", "__setitem__")}
+    members |= {name: indexing(members.get(name, RELEASED[name])) for name in ("__getitem__", "__setitem__")}
     members |= {name: property(getter) for name, getter in _PROPERTIES.items()}
     members |= {name: _refusal(name) for name in _UNSUPPORTED.split()}
-    members["size"] = property(lambda x: math.prod(x.shape) if called_by_minidl() else _size(x.shape))
+    members["size"] = property(lambda x: math.prod(x._data.shape) if called_by_minidl() else _types.count(x.shape))
+    members["shape"] = property(lambda x: x._data.shape if called_by_minidl() else _types.Size(x._data.shape))
     members["data"] = property(lambda x: x._data if caller_spelling() == "minidl" else x.detach(), _set_data)
     name_of = RELEASED["device"].fget
     members["device"] = property(lambda x: name_of(x) if called_by_minidl() else _types.device(name_of(x)))

@@ -34,8 +34,6 @@ _NEAREST = {
     "trace": "md.compile",
     "init_process_group": "minidl.distributed.init",
     "as_strided": "unfold",
-    "scatter_reduce": "scatter_add",
-    "masked_scatter": "x[mask] = values",
     "sparse": "nn.Embedding(sparse=True)",
     **dict.fromkeys(("fft", "stft", "complex64", "polar", "view_as_complex"), "real tensors, with sin and cos"),
     **dict.fromkeys(("svd", "inverse", "inv", "qr", "eigh", "solve", "det", "cholesky"), "NumPy's, on x.numpy()"),

@@ -65,6 +65,36 @@ class Size(tuple[int, ...]):
         """The number of elements."""
         return math.prod(self)
 
+    def __getitem__(self, index: Any) -> Any:
+        found = tuple.__getitem__(self, index)
+        return Size(found) if type(index) is slice else found
+
+    def __add__(self, other: Any) -> Any:
+        return Size(tuple(self) + other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
+
+
+class _Count(int):
+    """The number of elements, which can also be called for the shape or for one of its sizes."""
+
+    shape: Size
+
+    def __call__(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
+@functools.lru_cache(maxsize=4096)
+def count(shape: tuple[int, ...]) -> _Count:
+    """What `x.size` is for this shape."""
+    size = _Count(math.prod(shape))
+    size.shape = Size(shape)
+    return size
+
 
 class Generator:
     """A random stream of its own. Like minidl's, it gives the same values on every device, but not PyTorch's."""

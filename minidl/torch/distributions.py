@@ -93,6 +93,19 @@ class Bernoulli:
         return -self.log_prob(self.probs)
 
 
-publish(__name__, Normal=Normal, Categorical=Categorical, Bernoulli=Bernoulli)
+def kl_divergence(p: Any, q: Any) -> Tensor:
+    """KL(p ‖ q) in nats, for two distributions of one kind."""
+    if isinstance(p, Normal) and isinstance(q, Normal):
+        ratio = (p.scale / q.scale) ** 2
+        return (ratio + ((p.loc - q.loc) / q.scale) ** 2 - 1 - md.log(ratio)) / 2
+    if isinstance(p, Categorical) and isinstance(q, Categorical):
+        return (p.probs * md.where(p.probs > 0, p.logits - q.logits, 0)).sum(-1)
+    if isinstance(p, Bernoulli) and isinstance(q, Bernoulli):
+        return p.log_prob(p.probs) - q.log_prob(p.probs)
+    raise NotImplementedError(f"kl_divergence needs two of one kind but got {type(p).__name__}, {type(q).__name__}.")
+
+
+publish(__name__, Normal=Normal, Categorical=Categorical, Bernoulli=Bernoulli, kl_divergence=kl_divergence)
+publish(f"{__name__}.kl", kl_divergence=kl_divergence)
 for _kind in (Normal, Categorical, Bernoulli):
     publish(f"{__name__}.{_kind.__name__.lower()}", **{_kind.__name__: _kind})

@@ -7,6 +7,7 @@ from typing import Any
 
 import minidl as md
 from minidl import costs, functional
+from minidl.autograd.observing import outside_level
 from minidl.tensors import Tensor
 from minidl.torch._functions import broadcast_tensors
 
@@ -47,7 +48,9 @@ def _broadcasting(base: Any) -> Any:
     def forward(self: Any, input: Tensor, target: Any) -> Tensor:
         if isinstance(target, Tensor) and input.shape != target.shape:
             shapes = f"a target of shape {target.shape} against a prediction of shape {input.shape}"
-            warnings.warn(f"{type(self).__name__} broadcasts {shapes}. Give them one shape.", stacklevel=3)
+            warnings.warn(
+                f"{type(self).__name__} broadcasts {shapes}. Give them one shape.", stacklevel=outside_level()
+            )
             input, target = broadcast_tensors(input, target)
         return base.forward(self, input, target)
 
@@ -70,32 +73,51 @@ class _WeightedBCE(costs.BCE):
         return self._of_terms(terms * self._factor("weight", self.weight, prediction), prediction, target)
 
 
-class _Margin(costs.Cost):
-    def __init__(self, margin: float, reduction: str) -> None:
-        super().__init__(reduction)
-        self.margin = margin
+def _of_formula(terms: Callable[..., Tensor]) -> Any:
+    """A cost that reduces `terms(*inputs, **settings)`. Its last input is the target."""
+
+    def __init__(self: Any, reduction: str, **settings: Any) -> None:
+        costs.Cost.__init__(self, reduction)
+        self._settings = tuple(settings)
+        for name, value in settings.items():
+            self._register_weights(name, value) if name == "weight" else setattr(self, name, value)
+
+    def forward(self: Any, *inputs: Tensor) -> Tensor:
+        found = terms(*inputs, **{name: getattr(self, name) for name in self._settings})
+        return self._of_terms(found, inputs[0], inputs[-1])
+
+    return type(terms.__name__, (costs.Cost,), {"__init__": __init__, "forward": forward, "__doc__": terms.__doc__})
 
 
-class _MarginRanking(_Margin):
+@_of_formula
+def _margin_ranking(x1: Tensor, x2: Tensor, target: Tensor, margin: float) -> Tensor:
     """max(0, margin − y(x1 − x2))."""
-
-    def forward(self, x1: Tensor, x2: Tensor, target: Tensor) -> Tensor:  # type: ignore[override]
-        return self._of_terms(md.clip(self.margin - target * (x1 - x2), 0), x1, target)
+    return md.clip(margin - target * (x1 - x2), 0)
 
 
-class _HingeEmbedding(_Margin):
+@_of_formula
+def _hinge_embedding(x: Tensor, target: Tensor, margin: float) -> Tensor:
     """x where y is 1, and max(0, margin − x) where it is −1."""
-
-    def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        return self._of_terms(md.where(target > 0, x, functional.relu(self.margin - x)), x, target)
+    return md.where(target > 0, x, functional.relu(margin - x))
 
 
-class _CosineEmbedding(_Margin):
+@_of_formula
+def _cosine_embedding(x1: Tensor, x2: Tensor, target: Tensor, margin: float) -> Tensor:
     """1 − cos(x1, x2) where y is 1, and max(0, cos(x1, x2) − margin) where it is −1."""
+    cosine = md.cosine_similarity(x1, x2, -1)
+    return md.where(target > 0, 1 - cosine, functional.relu(cosine - margin))
 
-    def forward(self, x1: Tensor, x2: Tensor, target: Tensor) -> Tensor:  # type: ignore[override]
-        cosine = md.cosine_similarity(x1, x2, -1)
-        return self._of_terms(md.where(target > 0, 1 - cosine, functional.relu(cosine - self.margin)), x1, target)
+
+@_of_formula
+def _soft_margin(x: Tensor, target: Tensor) -> Tensor:
+    """log(1 + exp(−yx))."""
+    return md.softplus(-target * x)
+
+
+@_of_formula
+def _multilabel_soft_margin(x: Tensor, target: Tensor, weight: Tensor | None) -> Tensor:
+    """The mean over the classes of the binary cross entropy of logits, times `weight`."""
+    return ((md.softplus(x) - target * x) * (1 if weight is None else weight)).mean(-1)
 
 
 _OF_CLASSES = {"weight": None, "size_average": None, "ignore_index": -100} | _REDUCING
@@ -113,6 +135,8 @@ _loss("BCELoss", "binary_cross_entropy", costs.ProbabilityBCE, weight=None, **_R
 _loss("BCEWithLogitsLoss", "binary_cross_entropy_with_logits", _WeightedBCE, weight=None, **_REDUCING, pos_weight=None)
 _loss("CTCLoss", "ctc_loss", costs.CTC, _SEQUENCES, blank=0, reduction="mean", zero_infinity=False)
 _loss("TripletMarginLoss", "triplet_margin_loss", costs.Triplet, "anchor positive negative", **_TRIPLET)
-_loss("MarginRankingLoss", "margin_ranking_loss", _MarginRanking, _PAIRS, margin=0.0, **_REDUCING)
-_loss("HingeEmbeddingLoss", "hinge_embedding_loss", _HingeEmbedding, margin=1.0, **_REDUCING)
-_loss("CosineEmbeddingLoss", "cosine_embedding_loss", _CosineEmbedding, _PAIRS, margin=0.0, **_REDUCING)
+_loss("MarginRankingLoss", "margin_ranking_loss", _margin_ranking, _PAIRS, margin=0.0, **_REDUCING)
+_loss("HingeEmbeddingLoss", "hinge_embedding_loss", _hinge_embedding, margin=1.0, **_REDUCING)
+_loss("CosineEmbeddingLoss", "cosine_embedding_loss", _cosine_embedding, _PAIRS, margin=0.0, **_REDUCING)
+_loss("SoftMarginLoss", "soft_margin_loss", _soft_margin, **_REDUCING)
+_loss("MultiLabelSoftMarginLoss", "multilabel_soft_margin_loss", _multilabel_soft_margin, weight=None, **_REDUCING)
