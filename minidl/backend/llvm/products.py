@@ -25,7 +25,8 @@ Axes: TypeAlias = tuple[tuple[int, int], ...]  # The sizes and strides of the ax
 # The most columns of a task, and the elements of its panels and of its result, which share the second cache.
 # Processors with narrower vectors have less of that.
 _LIMITS = {True: (192, 192 * 384, 192 * 512), False: (128, 128 * 256, 128 * 256)}
-_LEAST_WORK = 2**18  # Multiplications that are worth a task.
+_PACK_CYCLES, _READ_CYCLES, _TASK_CYCLES = 0.4, 0.15, 1000  # For an element of b, for one of a, and for any task.
+_STRAGGLING, _SHARING_CYCLES = 0.15, 4000  # The share of a task by which the last thread is late, and what more.
 _LEAST_TERMS, _MOST_PARTS = 512, 48  # Where tasks share a sum.
 _ASSUMED_THREADS = 16  # Where the cuts decide the order of a sum.
 
@@ -129,23 +130,23 @@ def _tile(machine: Machine, lanes: int, columns: int) -> tuple[int, int]:
     return 6 if vectors > 2 else 8, vectors
 
 
+@functools.lru_cache(1024)
 def _block(machine: Machine, others: int, shape: tuple[int, int, int], tile: tuple[int, int]) -> tuple[int, int]:
     """A task's rows and columns. Fewer rows mean more packing, and fewer columns more passes over a."""
-    (rows, columns, terms), (height, width) = shape, tile
-    (most_columns, _, result), threads = _LIMITS[machine.vector_bytes == 64], machine.threads
-    across = evenly(columns, most_columns, width)
-    down = evenly(rows, result // max(across, 96), height)
-    while threads > 1 and down * across * max(terms, 32) >= 2 * _LEAST_WORK:
+    (rows, columns, terms), (height, width), threads = shape, tile, machine.threads
+    most_columns, _, result = _LIMITS[machine.vector_bytes == 64]
+
+    def cycles(block: tuple[int, int]) -> float:
+        down, across = min(block[0], rows), min(block[1], columns)
+        each = (terms + 8) * down * across / 32 + terms * (across * _PACK_CYCLES + down * _READ_CYCLES) + _TASK_CYCLES
         tasks = others * pieces(rows, down) * pieces(columns, across)
-        if tasks >= 8 * threads or (tasks >= threads and tasks % threads == 0 and down < 256):
-            break
-        if across > width and 2 * across > down:
-            across = evenly(columns, across // 2, width)
-        elif down > (4 if tasks < threads else 16) * height:
-            down = evenly(rows, down // 2, height)
-        else:
-            break
-    return down, across
+        return each * pieces(tasks, threads) + (each * _STRAGGLING + _SHARING_CYCLES if min(tasks, threads) > 1 else 0)
+
+    blocks = []
+    for across in (evenly(columns, most_columns // share, width) for share in (1, 2, 3, 4)):
+        fewest = pieces(rows, result // max(across, 96))
+        blocks += [(evenly(rows, pieces(rows, count), height), across) for count in range(fewest, fewest + 4 * threads)]
+    return min(blocks, key=cycles)
 
 
 def _tasks(
