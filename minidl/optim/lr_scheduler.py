@@ -67,6 +67,12 @@ class LRScheduler:
         """Each group's present rate."""
         return [group["lr"] for group in self.optimizer.param_groups]
 
+    def __getattr__(self, name: str) -> Any:
+        # Schedules and logs written for PyTorch read these two.
+        if name in ("_last_lr", "_step_count"):
+            return self.get_last_lr() if name == "_last_lr" else self.last_epoch + 1
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
     def step(self) -> None:
         """Advance by one step or epoch, whichever the schedule's lengths count."""
         self._advance()

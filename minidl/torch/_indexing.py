@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
@@ -24,12 +24,22 @@ def view(x: Tensor, *shape: Any) -> Tensor:
     if shape and isinstance(shape[0], np.dtype):
         raise NotImplementedError("view cannot reinterpret bits as another dtype. The nearest is x.to(dtype).")
     result = x.reshape(sizes_of(shape))
-    if result.data.buffer is not x.data.buffer and not is_tracked(x):
-        array, strides = x.data, layout.dense_strides(x.shape)
-        _originals[result.data.buffer] = lambda one: array.set(
-            one.data.restride(array.shape, strides, -one.data.offset)
-        )
+    if result.data.buffer is not x.data.buffer:
+        # Held weakly if it has a gradient, or each flattened activation would be kept twice until the backward pass.
+        original, shape = ref(x) if is_tracked(x) else lambda: x, x.shape
+
+        def store(written: Tensor) -> None:
+            if (target := original()) is not None:
+                target.copy_(_whole(written, shape, layout.dense_strides(shape), 0))
+
+        _originals[result.data.buffer] = store
     return result
+
+
+def _whole(part: Tensor, shape: layout.Shape, strides: layout.Shape, offset: int) -> Tensor:
+    """The copy of which `part` is a view, in this layout."""
+    owner = part if part._base is None else part._base
+    return owner._view(shape, strides, offset - owner.data.offset)
 
 
 def writing_through(write: Callable[..., None]) -> Callable[..., None]:
@@ -106,11 +116,6 @@ def _viewed(x: Tensor, items: tuple[Any, ...]) -> Tensor:
     if recording.current.recorder is None or not any(isinstance(item, Tensor) for item in items):
         return x[tuple(operator.index(item) if isinstance(item, Tensor) else item for item in items)]
     result = x[items]
-    shape, strides, offset = result.shape, result.element_strides, result.data.offset
-
-    def store(written: Tensor) -> None:
-        whole = written if written._base is None else written._base
-        x[items] = whole._view(shape, strides, offset - whole.data.offset)
-
-    _originals[result.data.buffer] = store
+    place = result.shape, result.element_strides, result.data.offset
+    _originals[result.data.buffer] = lambda written: x.__setitem__(items, _whole(written, *place))
     return result

@@ -14,7 +14,6 @@ import pytest
 import safetensors.torch
 import torch
 
-import minidl as md
 from minidl.io import load, save
 from minidl.io.checkpoint import read_state
 
@@ -310,4 +309,4 @@ def test_importing_loads_no_file_or_image_library():
 
 def test_the_suffix_of_another_format_gets_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="m.npz as HDF5"):
-        md.save(tmp_path / "m.npz", {"a": md.ones(1)})
+        save(tmp_path / "m.npz", {"a": np.ones(1)})

@@ -135,4 +135,4 @@ def test_a_schedule_may_define_step_in_place_of_get_lr():
 
     schedule = Halving(optim.SGD([md.ones(1)], lr=1))
     schedule.step()
-    assert schedule.get_last_lr() == [0.5]
+    assert (schedule.get_last_lr(), schedule._last_lr, schedule._step_count) == ([0.5], [0.5], 2)
