@@ -7,7 +7,7 @@ import numpy as np
 
 import minidl as md
 from minidl.backend import devices
-from minidl.backend.core import dtypes, layout
+from minidl.backend.core import dtypes, layout, recording
 from minidl.tensors import Tensor
 from minidl.torch._functions import sizes_of
 from minidl.torch._types import CONVERSIONS, Size
@@ -30,11 +30,12 @@ def as_tensor(data: Any, dtype: Any = None, device: str | None = None) -> Tensor
 
 
 def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
-    """A tensor of the array. It shares the array's memory if the default device is the CPU."""
+    """A tensor of the array. It shares the array's memory if the default device is the CPU, outside `md.compile`."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy needs a NumPy array but got {type(array).__name__}. Use torch.tensor.")
     plain = array.flags.writeable and array.flags.aligned and array.dtype.isnative and array.dtype.kind in "biuf"
-    return md.from_dlpack(array) if plain and array.size and devices.resolve() is devices.cpu else md.tensor(array)
+    shares = plain and array.size and devices.resolve() is devices.cpu and recording.current.recorder is None
+    return md.from_dlpack(array) if shares else md.tensor(array)
 
 
 def randint(
