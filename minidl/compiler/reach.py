@@ -74,7 +74,7 @@ class Reach:
         for scope, name, line in self.names.scopes:
             self._entry(scope, name, Path(name, line, name))
             if name not in scope:
-                self._waiting.append((vars(builtins).get(name), Path(name, line)))
+                self._entry(vars(builtins), name, Path(name, line))
         self.follow(None, Path(""))
 
     def follow(self, value: Any, path: Path) -> None:
