@@ -16,9 +16,13 @@ _making = threading.Lock()
 
 
 def lock_of(model: Module) -> threading.RLock:
-    """What a thread holds while it runs `model`, for any trainer."""
+    """What a thread holds while it runs `model`, for any trainer. Models with a part in common share one."""
     with _making:
-        return _locks.setdefault(model, threading.RLock())
+        if model not in _locks:
+            parts = list(model.modules())
+            lock = next((_locks[part] for part in parts if part in _locks), None) or threading.RLock()
+            _locks.update({part: lock for part in parts if part not in _locks})
+        return _locks[model]
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,6 +19,9 @@ class Settings:
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
         self.facts: dict[str, Any] = {}
+        self._layers: dict[
+            str, str
+        ] = {}  # Further facts, too many to store one by one: each module's class and settings.
         self._first: dict[str, Any] = {}
         self._changed: dict[str, Any] = {}
 
@@ -31,12 +35,16 @@ class Settings:
             **batching,
             **({"the columns": repr(dict(fields))} if fields else {}),
         }
+        self._layers = {name: repr(one) for name, one in self._values().items() if _is_setting(name)}
+        for path, module in learner.model.named_modules():
+            self._layers[f"model/{path}"] = type(module).__name__
 
     def compare(self, path: Any, saved: Mapping[str, Any]) -> None:
         """Raise, or where the run can go on warn, if the saved run was set up in another way."""
-        theirs = {name: old for name, old in saved["facts"].items() if name not in saved["changed"]}
-        different = {name: old for name, old in theirs.items() if self.facts.get(name, old) != old}
-        listed = "; ".join(f"{name} was {old} and is now {self.facts[name]}" for name, old in different.items())
+        ours, theirs = self.facts | self._layers, {**saved["facts"], **json.loads(saved.get("layers", "{}"))}
+        different = {name: old for name, old in theirs.items() if ours.get(name, old) != old}
+        different = {name: old for name, old in different.items() if name not in saved["changed"]}
+        listed = "; ".join(f"{name} was {different[name]} and is now {ours[name]}" for name in [*different][:8])
         if not different.keys().isdisjoint(_BINDING):
             raise ValueError(
                 f"{path} is from another kind of run: {listed}. Set this one up as that was; or for a new run, take "
@@ -56,7 +64,7 @@ class Settings:
         """The facts, and the present value of each attribute that has changed."""
         now = self._values() if self._first else self._changed
         changed = {name: one for name, one in now.items() if name in self._changed or one != self._first.get(name, one)}
-        return {"facts": self.facts, "changed": changed}
+        return {"facts": self.facts, "layers": json.dumps(self._layers), "changed": changed}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Keep the changes for `start`."""
@@ -75,6 +83,11 @@ class Settings:
                     yield f"{part}/{path}/{name}", module, name
             for path, parameter in root.named_parameters():
                 yield f"{part}/{path}/requires_grad", parameter, "requires_grad"
+
+
+def _is_setting(name: str) -> bool:
+    """Whether an attribute is a module's, and not one of the modes that `fit` sets itself."""
+    return "/" in name and not name.endswith(("/training", "/_mode_after_freeze"))
 
 
 def _public(owner: Any) -> list[str]:

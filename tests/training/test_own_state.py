@@ -191,3 +191,17 @@ def test_norms_do_not_overflow_on_the_way(device, dtype, size):
         assert optim.clip_grad_norm([x], 5e9).item() == pytest.approx(5 * size)
         assert x.grad[0].tolist() == pytest.approx([3e9, -4e9], **close)
         assert md.norm(md.tensor([3e-30, 4e-30])).item() * 1e30 == pytest.approx(5)
+
+
+def test_threads_may_run_models_that_share_a_trunk(device):
+    trunk, x = nn.BatchNorm1d(1), np.array([[4.0], [6.0]], np.float32)
+    trainers = [md.Trainer(nn.Sequential(trunk, nn.Linear(1, 2)), compile=False) for _ in range(2)]
+    expected, interval = [one.predict(x) for one in trainers], sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            found = list(pool.map(lambda one: one.predict(x), trainers * 100))
+    finally:
+        sys.setswitchinterval(interval)
+    np.testing.assert_array_equal(found, expected * 100)
+    assert trunk.training and trunk.num_batches_tracked.item() == 0

@@ -32,7 +32,9 @@ def crash(trainer):
     raise ZeroDivisionError
 
 
-def test_a_new_process_continues_bit_for_bit(device, tmp_path, ctrl_c):
+def test_a_new_process_continues_bit_for_bit(device, tmp_path, ctrl_c, monkeypatch):
+    monkeypatch.setattr("minidl.backend.cpu.choice.mode", "numpy")  # The suite's own threshold is not the child's.
+    monkeypatch.setenv("MINIDL_CPU", "numpy")
     stops = [
         ("float32", 1, ctrl_c, KeyboardInterrupt),
         ("float32", 8, ctrl_c, KeyboardInterrupt),  # At an epoch's last step.

@@ -293,3 +293,14 @@ def test_automatic_precision_suits_the_device(device, monkeypatch, best, mixed):
     assert (trainer.precision, trainer.scaler.enabled) == (best, best == "float16")
     with md.autocast("auto"):
         assert trainer.model(md.tensor(X)).dtype.name == mixed
+
+
+def test_resuming_with_other_layers_or_settings_of_them_warns(tmp_path):
+    def fit(epochs, activation, smoothing):
+        model = nn.Sequential(nn.Linear(1, 2), activation)
+        trainer = md.Trainer(model, costs.CrossEntropy(label_smoothing=smoothing), optim.SGD(model.parameters()))
+        trainer.fit([[0.0], [1.0]], [0, 1], epochs, checkpoint=tmp_path / "run.h5", resume=True)
+
+    fit(1, nn.ReLU(), 0.0)
+    with pytest.warns(UserWarning, match="label_smoothing was 0.0 and is now 0.1; model/1 was ReLU and is now Tanh"):
+        fit(2, nn.Tanh(), 0.1)
