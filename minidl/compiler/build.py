@@ -12,13 +12,13 @@ from minidl.backend.core.view import Buffer
 from minidl.compiler import ordering
 from minidl.compiler.fingerprint import dumps, fingerprint, loads
 from minidl.compiler.passes import optimise
-from minidl.compiler.passes.batch import into_steps
+from minidl.compiler.passes.batch import into_dispatches
 from minidl.compiler.passes.memory import plan_memory
 from minidl.compiler.trace import Trace
 
 
 class Built(NamedTuple):
-    """A plan that is ready to load, a line of text for each step, and where its temporaries start in `nbytes`."""
+    """A plan that is ready to load, a line of text for each dispatch, and where its temporaries start in `nbytes`."""
 
     plan: Plan
     prepared: Any
@@ -31,16 +31,16 @@ def build(
     device: Device, trace: Trace, movable: list[Buffer], late: list[Buffer], allocate: Callable[[int], Buffer]
 ) -> Built:
     """Optimise, compile and plan. `allocate` gives an arena of at least so many bytes."""
-    steps = _optimised(device, trace)
-    prepared, needs = device.prepare(steps, [*movable, *late])
+    dispatches = _optimised(device, trace)
+    prepared, needs = device.prepare(dispatches, [*movable, *late])
     scratch = [Buffer(device, nbytes) for nbytes in needs]
-    planned = plan_memory(trace, steps, scratch)
-    after = [data | memory for data, memory in zip(ordering.dependencies(steps), planned.after, strict=True)]
+    planned = plan_memory(trace, dispatches, scratch)
+    after = [data | memory for data, memory in zip(ordering.dependencies(dispatches), planned.after, strict=True)]
     arena = allocate(planned.nbytes)
     for buffer, start in planned.starts.items():
         device.carve(arena, start, buffer)
-    plan = Plan(steps, ordering.direct(after), scratch, movable, late)
-    return Built(plan, prepared, [_describe(step) for step in steps], planned.starts, planned.nbytes)
+    plan = Plan(dispatches, ordering.direct(after), scratch, movable, late)
+    return Built(plan, prepared, [_describe(dispatch) for dispatch in dispatches], planned.starts, planned.nbytes)
 
 
 def _optimised(device: Device, trace: Trace) -> list[list[Work]]:
@@ -52,22 +52,22 @@ def _optimised(device: Device, trace: Trace) -> list[list[Work]]:
     name = cache.entry_name("plan", cache.source_digest(), device.kind, found.digest, found.numbers, roles, batches)
     if stored := cache.read(name):
         with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, ImportError):
-            return [list(step) for step in loads(stored, found.objects, device)]
+            return [list(dispatch) for dispatch in loads(stored, found.objects, device)]
     optimise(trace)
-    steps = into_steps(trace)
-    if text := dumps(steps, found.objects):
+    dispatches = into_dispatches(trace)
+    if text := dumps(dispatches, found.objects):
         cache.write(name, text)
-    return steps
+    return dispatches
 
 
-def _describe(step: Sequence[Work]) -> str:
-    item = step[0]
+def _describe(dispatch: Sequence[Work]) -> str:
+    item = dispatch[0]
     if isinstance(item, Launch):
         names = " + ".join(
-            dict.fromkeys(name for work in step if isinstance(work, Launch) for name in work.kernel.names)
+            dict.fromkeys(name for work in dispatch if isinstance(work, Launch) for name in work.kernel.names)
         )
-        if len(step) > 1:
-            return f"batch of {len(step)}: {names}"
+        if len(dispatch) > 1:
+            return f"batch of {len(dispatch)}: {names}"
         kernel = item.kernel
         axes = " x ".join(f"[{size}]" if axis in kernel.inner else str(size) for axis, size in enumerate(kernel.shape))
         return f"{'reduce' if kernel.reduces else 'map'} {axes or 1}: {names}"
@@ -75,7 +75,7 @@ def _describe(step: Sequence[Work]) -> str:
 
 
 def report(built: Built, seconds: Sequence[float] | None = None) -> str:
-    """A numbered line for each step, with its time if given, and the planned memory."""
+    """A numbered line for each dispatch, with its time if given, and the planned memory."""
     lines = []
     for number, (line, after) in enumerate(zip(built.lines, built.plan.after, strict=True)):
         time = (

@@ -114,7 +114,7 @@ class compile:
         recording.refuse("Profiling", "Call profile outside.")
         with self._lock:
             found, arguments = self._select(args, kwargs)
-            return self._report(found, "each kernel's median time and share", found.time_steps(arguments))
+            return self._report(found, "each kernel's median time and share", found.time_dispatches(arguments))
 
     def _report(self, found: Recording, subject: str, seconds: list[float] | None = None) -> str:
         program = found.program

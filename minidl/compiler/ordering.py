@@ -14,14 +14,14 @@ _WINDOW = 4096  # How far back `direct` looks for a dependency that others imply
 _SEARCHED = 48  # Items that a search for a path may find from each end. Past that, there is taken to be a path.
 
 
-def dependencies(steps: Sequence[Sequence[Work]]) -> list[set[int]]:
-    """For each step, the earlier ones that write what it touches or read what it writes.
+def dependencies(dispatches: Sequence[Sequence[Work]]) -> list[set[int]]:
+    """For each dispatch, the earlier ones that write what it touches or read what it writes.
 
     A buffer's users come in turns. Those of one turn use it in the same way, and wait only for the turn before.
     """
     turns: dict[Any, tuple[Any, list[int], list[int]]] = {}
     result: list[set[int]] = []
-    for place, works in enumerate(steps):
+    for place, works in enumerate(dispatches):
         result.append(set())
         for buffer, way in _ways(works).items():
             current_way, current, previous = turns.get(buffer) or (None, [], [])
@@ -50,7 +50,7 @@ def _ways(works: Sequence[Work]) -> dict[Any, Any]:
 
 def direct(after: Sequence[set[int]]) -> list[list[int]]:
     """The same order without the dependencies that others imply."""
-    ancestors: list[int] = []  # Bit k stands for the step k places earlier.
+    ancestors: list[int] = []  # Bit k stands for the dispatch k places earlier.
     result, window = [], (1 << _WINDOW) - 1
     for place, earlier in enumerate(after):
         needed, covered = [], 0

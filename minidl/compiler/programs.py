@@ -26,11 +26,11 @@ from minidl.compiler.trace import Trace
 class Interface(NamedTuple):
     """The buffers through which a trace meets the outside.
 
-    Each replay names the `indirect` ones and sets the `late` ones. `kept` ones hold the gradients of the leaves whose
+    Each replay names the `movable` ones and sets the `late` ones. `kept` ones hold the gradients of the leaves whose
     ids they map to. `pinned` ones, such as weights, keep their addresses in the plan even if another trace has others.
     """
 
-    indirect: list[Buffer]
+    movable: list[Buffer]
     late: list[Buffer]
     kept: dict[Buffer, tuple[int, ...]]
     pinned: Collection[Buffer]
@@ -48,7 +48,7 @@ class Signature:
 
     def __init__(self, recorder: Recorder, interface: Interface) -> None:
         found = fingerprint(recorder.works)
-        roles: dict[Any, Any] = {one: number for number, one in enumerate([*interface.indirect, *interface.late])}
+        roles: dict[Any, Any] = {one: number for number, one in enumerate([*interface.movable, *interface.late])}
         roles.update({one: (number, leaves) for number, (one, leaves) in enumerate(interface.kept.items())})
         self.numbers, self.tables, self.reached = found.numbers, {}, []
         for number, one in enumerate(found.objects):
@@ -63,7 +63,7 @@ class Signature:
                     roles[one] = one
                 else:
                     roles[one], self.tables[number] = "table", one
-        sizes = len(interface.indirect), len(interface.late), len(interface.kept)
+        sizes = len(interface.movable), len(interface.late), len(interface.kept)
         self.structure = found.digest, recorder.device, sizes, tuple(map(roles.get, found.objects))
         contents = {number: recorder.constants.get(one, one) for number, one in self.tables.items()}
         self.details: dict[Any, Any] = {**self.numbers, **contents}
@@ -113,13 +113,13 @@ class Program:
         self.varying_tables = [key for key in signature.tables if key in varying]
         self.varying_numbers = [key for key in signature.numbers if key in varying]
         self.varying = {*varying}
-        indirect = [*interface.indirect, *(signature.tables[key] for key in self.varying_tables)]
+        movable = [*interface.movable, *(signature.tables[key] for key in self.varying_tables)]
         # The plan gets buffers of its own, so that a tensor which left the recording unseen stays without memory.
         used = (view.buffer for work in recorder.works for view in _views(work) if view.buffer.memory is None)
         own = {one: type(one)(one.device, one.nbytes) for one in (*interface.late, *interface.kept, *used)}
-        own.update({one: Buffer(one.device, one.nbytes) for one in indirect})
+        own.update({one: Buffer(one.device, one.nbytes) for one in movable})
         works = [_moved(work, own) for work in recorder.works]
-        self._indirect, self._late, self.kept = ([own[one] for one in part] for part in (indirect, *interface[1:3]))
+        self._movable, self._late, self.kept = ([own[one] for one in part] for part in (movable, *interface[1:3]))
         for place, slot in self.varying_numbers:
             work, number = works[place], LateBuffer(arena.buffer.device, 8)
             assert isinstance(work, Launch)
@@ -134,9 +134,9 @@ class Program:
         """Compile the plan, or load it again if the arena has moved."""
         device = self.arena.buffer.device
         if self.built is None:
-            trace = Trace(list(self._works), {*self._indirect, *self._late}, {*self.kept})
+            trace = Trace(list(self._works), {*self._movable, *self._late}, {*self.kept})
             with collector_paused():
-                self.built = build(device, trace, self._indirect, self._late, self.arena.allocate)
+                self.built = build(device, trace, self._movable, self._late, self.arena.allocate)
             self._works = []
             self.arena.programs.add(self)
         self.replay = self.replay or device.load(self.built.plan, self.built.prepared)

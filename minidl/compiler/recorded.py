@@ -167,8 +167,8 @@ class Recording:
             random_state._draws += draws
         return late
 
-    def time_steps(self, arguments: Arguments, repeats: int = 7) -> list[float]:
-        """Each step's median seconds. What the runs write is put back afterwards, so they leave no trace."""
+    def time_dispatches(self, arguments: Arguments, repeats: int = 7) -> list[float]:
+        """Each dispatch's median seconds. What the runs write is put back afterwards, so they leave no trace."""
         if not self.program.size:
             return []
         replay, inputs, late = self.program.load(), self._inputs(arguments), self._begin(arguments, 0)
@@ -179,7 +179,7 @@ class Recording:
         bound = inputs + [(buffer.device.allocate(buffer.nbytes), 0) for buffer in self._results] + self._tables
         try:
             replay.run(bound, late)
-            times = [replay.time_steps() for _ in range(repeats)]
+            times = [replay.time_dispatches() for _ in range(repeats)]
         finally:
             for array, copy in zip(arrays, saved, strict=True):
                 array[...] = copy

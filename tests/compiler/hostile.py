@@ -37,12 +37,12 @@ def install(monkeypatch):
 
     def run(replay, movable, late):
         replay.bind(movable, late)
-        used = [set().union(*map(buffers_of, step)) for step in replay.plan.steps]
+        used = [set().union(*map(buffers_of, step)) for step in replay.plan.dispatches]
         remaining = Counter(buffer for buffers in used for buffer in buffers & temporaries)
         for buffer in remaining:
             buffer.memory[:] = POISON
         for step in shuffled(replay.plan.after, chance):
-            execute(chance.sample(replay.plan.steps[step], len(replay.plan.steps[step])))
+            execute(chance.sample(replay.plan.dispatches[step], len(replay.plan.dispatches[step])))
             remaining.subtract(used[step])
             for buffer in used[step] & temporaries:
                 overwritten = any(np.shares_memory(buffer.memory, other.memory) for other in used[step] - {buffer})

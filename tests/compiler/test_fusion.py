@@ -188,7 +188,7 @@ def test_a_recomputed_value_still_equals_its_maximum(device):
     found = compiled(*arguments)
     assert_close(found.sum(1), gradient(*arguments).sum(1))
     # CUDA would fuse a plain product into the sum in only one of the two kernels.
-    kernels = [work.kernel for step in compiled._cache[0].program.built.plan.steps for work in step]
+    kernels = [work.kernel for step in compiled._cache[0].program.built.plan.dispatches for work in step]
     assert sum(any(node.op == "rounded_multiply" for node in one.nodes) for one in kernels if len(one.shape) == 2) == 2
 
 

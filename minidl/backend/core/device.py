@@ -21,14 +21,14 @@ from minidl.backend.core.view import Buffer
 
 @dataclass
 class Plan:
-    """A compiled step. Each of `steps` is one call, or independent kernels that may share a launch.
+    """A compiled step. Each of `dispatches` is one call, or independent kernels that may share a launch.
 
-    Step i may start once the steps `after[i]` have finished, and may use `scratch[i]` as it likes. Only generated
+    Dispatch i may start once those in `after[i]` have finished, and may use `scratch[i]` as it likes. Only generated
     kernels touch `movable` buffers, which stand for others that each replay names, or `late` ones, which hold 8 bytes
     that each replay sets. All other buffers have memory.
     """
 
-    steps: list[list[Work]]
+    dispatches: list[list[Work]]
     after: list[list[int]]
     scratch: list[Buffer]
     movable: list[Buffer]
@@ -43,8 +43,8 @@ class Replay(ABC):
         """Run once. Each movable buffer starts at a byte, aligned to 16, of a real one; late values are numbers."""
 
     @abstractmethod
-    def time_steps(self) -> list[float]:
-        """Run once more with the last arguments, a step at a time, and return each step's seconds."""
+    def time_dispatches(self) -> list[float]:
+        """Run once more with the last arguments, a dispatch at a time, and return each dispatch's seconds."""
 
 
 class Device(ABC):
@@ -76,8 +76,8 @@ class Device(ABC):
         """Queue one call, or kernels that are independent of each other."""
 
     @abstractmethod
-    def prepare(self, steps: Sequence[Sequence[Work]], indirect: Sequence[Buffer]) -> tuple[Any, list[int]]:
-        """Compile and tune the steps of a plan. Returns what `load` needs, and the scratch bytes of each step.
+    def prepare(self, dispatches: Sequence[Sequence[Work]], indirect: Sequence[Buffer]) -> tuple[Any, list[int]]:
+        """Compile and tune the dispatches of a plan. Returns what `load` needs, and the scratch bytes of each dispatch.
 
         `indirect` is the plan's movable buffers followed by its late ones. Planned buffers have no address yet.
         """

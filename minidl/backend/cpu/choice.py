@@ -38,9 +38,9 @@ def for_work(work: Work) -> Any:
     return _if_worth(operations(work) >= LEAST_EAGER) if has_native_code(work) else None
 
 
-def for_plan(steps: Sequence[Sequence[Work]]) -> Any:
+def for_plan(dispatches: Sequence[Sequence[Work]]) -> Any:
     """`native_code()` if a plan is to use it."""
-    return _if_worth(sum(operations(work) for step in steps for work in step) >= LEAST_PLANNED)
+    return _if_worth(sum(operations(work) for dispatch in dispatches for work in dispatch) >= LEAST_PLANNED)
 
 
 def _if_worth(large: bool) -> Any:

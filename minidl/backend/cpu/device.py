@@ -59,13 +59,13 @@ class CPUDevice(Device):
     def adopt(self, values: Host) -> Array:
         """An array that shares the memory of a NumPy array."""
         dtype = dtypes.as_dtype(values.dtype)
-        steps = tuple(stride // dtype.itemsize for stride in values.strides)
+        strides = tuple(stride // dtype.itemsize for stride in values.strides)
         low, high = np.lib.array_utils.byte_bounds(values)
-        lowest = values[(*(slice(None, None, -1 if step < 0 else 1) for step in steps), None)]
+        lowest = values[(*(slice(None, None, -1 if stride < 0 else 1) for stride in strides), None)]
         memory = np.lib.stride_tricks.as_strided(lowest, ((high - low) // dtype.itemsize,), (dtype.itemsize,))
         buffer = Buffer(self, high - low, memory.view(np.uint8))
         buffer.exported = True
-        return CPUArray(buffer, dtype, values.shape, steps, (values.ctypes.data - low) // dtype.itemsize)
+        return CPUArray(buffer, dtype, values.shape, strides, (values.ctypes.data - low) // dtype.itemsize)
 
     def carve(self, arena: Buffer, start: int, buffer: Buffer) -> None:
         buffer.memory = arena.memory[start : start + buffer.nbytes]
@@ -80,11 +80,13 @@ class CPUDevice(Device):
         execute(works)
         self.status.raise_fault()
 
-    def prepare(self, steps: Sequence[Sequence[Work]], indirect: Sequence[Buffer]) -> tuple[Any, list[int]]:
-        if not (native := choice.for_plan(steps)):
-            return None, [0] * len(steps)
-        programs = [[native.program(work) for work in step if choice.has_native_code(work)] for step in steps]
-        return programs, [sum(program.scratch for program in step) for step in programs]
+    def prepare(self, dispatches: Sequence[Sequence[Work]], indirect: Sequence[Buffer]) -> tuple[Any, list[int]]:
+        if not (native := choice.for_plan(dispatches)):
+            return None, [0] * len(dispatches)
+        programs = [
+            [native.program(work) for work in dispatch if choice.has_native_code(work)] for dispatch in dispatches
+        ]
+        return programs, [sum(program.scratch for program in dispatch) for dispatch in programs]
 
     def load(self, plan: Plan, prepared: Any) -> Replay:
         return CPUReplay(self, plan) if prepared is None else choice.native_code().NativeReplay(plan, prepared)
@@ -124,7 +126,7 @@ def execute(works: Sequence[Work]) -> None:
 
 
 class CPUReplay(Replay):
-    """Interprets a plan's steps one after another."""
+    """Interprets a plan's dispatches one after another."""
 
     def __init__(self, device: Device, plan: Plan) -> None:
         self.device, self.plan = device, plan
@@ -138,13 +140,13 @@ class CPUReplay(Replay):
 
     def run(self, movable: Sequence[tuple[Buffer, int]], late: Sequence[float]) -> None:
         self.bind(movable, late)
-        for step in self.plan.steps:
-            execute(step)
+        for dispatch in self.plan.dispatches:
+            execute(dispatch)
 
-    def time_steps(self) -> list[float]:
+    def time_dispatches(self) -> list[float]:
         times = []
-        for step in self.plan.steps:
+        for dispatch in self.plan.dispatches:
             start = time.perf_counter()
-            execute(step)
+            execute(dispatch)
             times.append(time.perf_counter() - start)
         return times

@@ -60,33 +60,35 @@ class NativeReplay(Replay):
         self._plan, self._programs = plan, programs
         self._places = {buffer: (number, 0) for number, buffer in enumerate(plan.movable, 1)}
         self._places |= {buffer: (len(plan.movable) + 1, 8 * number) for number, buffer in enumerate(plan.late)}
-        written = {view.buffer for step in plan.steps for work in step for view in work.outputs}
+        written = {view.buffer for dispatch in plan.dispatches for work in dispatch for view in work.outputs}
         _require_writable(written.difference(plan.movable))
         self._written = [number for number, buffer in enumerate(plan.movable) if buffer in written]
         self._stretches: list[Callable[[Any], None]] = []
-        for native, group in itertools.groupby(range(len(programs)), lambda step: bool(programs[step])):
-            steps = list(group)
-            self._stretches += [self._stretch(steps)] if native else [self._stretch([step]) for step in steps]
+        for native, group in itertools.groupby(range(len(programs)), lambda dispatch: bool(programs[dispatch])):
+            dispatches = list(group)
+            self._stretches += (
+                [self._stretch(dispatches)] if native else [self._stretch([dispatch]) for dispatch in dispatches]
+            )
         self._bases = array.array("q")
         self._arguments: list[weakref.ref[Buffer]] | None = None
 
-    def _stretch(self, steps: Sequence[int]) -> Callable[[Any], None]:
+    def _stretch(self, dispatches: Sequence[int]) -> Callable[[Any], None]:
         plan = self._plan
-        if not self._programs[steps[0]]:
-            return lambda _: interpret(plan.steps[steps[0]])
+        if not self._programs[dispatches[0]]:
+            return lambda _: interpret(plan.dispatches[dispatches[0]])
         links: list[Any] = []
         ends: dict[int, int] = {}
-        # A job waits for a whole prefix of the list, so steps that could run side by side must be neighbours in it.
+        # A job waits for a whole prefix of the list, so dispatches that could run side by side must be neighbours.
         levels: dict[int, int] = {}
-        for step in steps:
-            levels[step] = max((levels.get(earlier, 0) for earlier in plan.after[step]), default=0) + 1
-        for step in sorted(steps, key=levels.__getitem__):
-            needs = max((ends.get(earlier, 0) for earlier in plan.after[step]), default=0)
-            scratch = address_of(plan.scratch[step].memory)
-            for work, own in zip(plan.steps[step], self._programs[step], strict=True):
+        for dispatch in dispatches:
+            levels[dispatch] = max((levels.get(earlier, 0) for earlier in plan.after[dispatch]), default=0) + 1
+        for dispatch in sorted(dispatches, key=levels.__getitem__):
+            needs = max((ends.get(earlier, 0) for earlier in plan.after[dispatch]), default=0)
+            scratch = address_of(plan.scratch[dispatch].memory)
+            for work, own in zip(plan.dispatches[dispatch], self._programs[dispatch], strict=True):
                 links.append((own, [(0, scratch), *map(self._place, operands_of(work))], needs))
                 scratch += own.scratch
-            ends[step] = len(links)
+            ends[dispatch] = len(links)
         return functools.partial(joined(links).run, machine())
 
     def _place(self, operand: Any) -> tuple[int, int]:
@@ -106,11 +108,11 @@ class NativeReplay(Replay):
         for stretch in self._stretches:
             stretch(bases)
 
-    def time_steps(self) -> list[float]:
+    def time_dispatches(self) -> list[float]:
         held, times = [reference() for reference in self._arguments or ()], []
         if self._arguments is None or None in held:
             raise RuntimeError("Timing repeats the last run. Run the step, and keep its arguments and results.")
-        for stretch in [self._stretch([step]) for step in range(len(self._programs))]:
+        for stretch in [self._stretch([dispatch]) for dispatch in range(len(self._programs))]:
             start = time.perf_counter()
             stretch(self._bases)
             times.append(time.perf_counter() - start)

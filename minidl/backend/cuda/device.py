@@ -132,9 +132,9 @@ class CudaDevice(Device):
         rectified = call.only_rectifies and isinstance(call.call, Matmul)
         return rectified or (self.context.arch == "sm_90" and product.applies(call))
 
-    def prepare(self, steps: Sequence[Sequence[Work]], indirect: Sequence[Buffer]) -> tuple[Any, list[int]]:
+    def prepare(self, dispatches: Sequence[Sequence[Work]], indirect: Sequence[Buffer]) -> tuple[Any, list[int]]:
         tuned = self.selector.tuner.count
-        operations = plans.prepare(self.context, self.selector, steps, indirect)
+        operations = plans.prepare(self.context, self.selector, dispatches, indirect)
         if self.selector.tuner.count > tuned:
             self.empty_cache()  # Tuning's buffers have sizes that the plan will not ask for.
         return operations, [operation.scratch for operation in operations]

@@ -24,9 +24,9 @@ _LETTER_BYTES = 63 * 8  # The words of a Letter in mailbox.cu.
 
 
 def prepare(
-    context: Context, selector: Selector, steps: Sequence[Sequence[Any]], indirect: Sequence[Buffer]
+    context: Context, selector: Selector, dispatches: Sequence[Sequence[Any]], indirect: Sequence[Buffer]
 ) -> list[Operation]:
-    """Find each step's operation. Threads compile side by side, and take turns to tune."""
+    """Find each dispatch's operation. Threads compile side by side, and take turns to tune."""
     words = {buffer: number for number, buffer in enumerate(indirect)}
 
     def select(works: Sequence[Any]) -> Operation:
@@ -39,10 +39,13 @@ def prepare(
     try:
         if indirect:
             threads.submit(context.compile, _MAILBOX_SOURCE)
-        pure = [number for number, works in enumerate(steps) if works[0].pure]  # Collectives connect in this thread.
-        pure.sort(key=lambda number: isinstance(steps[number][0], Call))
-        futures = {number: threads.submit(select, steps[number]) for number in pure}
-        return [futures[number].result() if number in futures else select(works) for number, works in enumerate(steps)]
+        # Collectives connect in this thread.
+        pure = [number for number, works in enumerate(dispatches) if works[0].pure]
+        pure.sort(key=lambda number: isinstance(dispatches[number][0], Call))
+        futures = {number: threads.submit(select, dispatches[number]) for number in pure}
+        return [
+            futures[number].result() if number in futures else select(works) for number, works in enumerate(dispatches)
+        ]
     finally:
         threads.shutdown(cancel_futures=True)
 
@@ -57,7 +60,7 @@ class GraphReplay(Replay):
             self._post = context.kernel(_MAILBOX_SOURCE, "set_mailbox")._launch_kernel
         words = {buffer: mailbox.address + 8 * number for number, buffer in enumerate((*plan.movable, *plan.late))}
         self._jobs: list[Job] = []
-        for works, operation, scratch in zip(plan.steps, operations, plan.scratch, strict=True):
+        for works, operation, scratch in zip(plan.dispatches, operations, plan.scratch, strict=True):
             first, launches = works[0], [work for work in works if not isinstance(work, Call)]
             views = first.operands if isinstance(first, Call) else [view for view, _ in kernels.operands(launches)]
             addresses = [words.get(view.buffer) or view.address for view in views]
@@ -94,7 +97,7 @@ class GraphReplay(Replay):
             self._post((1,), block, address + words[part].ljust(_LETTER_BYTES, b"\0"), 0, self._context.stream)
         self._sent = words
 
-    def time_steps(self) -> list[float]:
+    def time_dispatches(self) -> list[float]:
         with self._lock:
             held = [reference() for reference in self._arguments or ()]
             if self._arguments is None or None in held:

@@ -1,4 +1,4 @@
-"""Groups the trace into steps, in each of which independent kernels share one launch."""
+"""Groups the trace into dispatches, in each of which independent kernels share one launch."""
 
 from collections import Counter
 from typing import Any
@@ -14,21 +14,21 @@ _MODEST = 2**20  # Elements beside which a launch still counts.
 _FEWEST_ALIKE = 4  # Fewer run side by side just as well, and keep their sizes as constants.
 
 
-def into_steps(trace: Trace) -> list[list[Work]]:
-    """One step for each call, lone kernel or batch, in a valid order. What waits only for small work goes first."""
+def into_dispatches(trace: Trace) -> list[list[Work]]:
+    """One dispatch for each call, lone kernel or batch, in a valid order. What waits only for small work goes first."""
     order = Order(trace.items)
-    steps = {node: [trace.items[place] for place in group] for node, group in order.groups.items()}
-    companies, opening = _companies(order, steps)
+    dispatches = {node: [trace.items[place] for place in group] for node, group in order.groups.items()}
+    companies, opening = _companies(order, dispatches)
     leaders: dict[Any, int] = {}
     for node, company in companies.items():
         if company in leaders and order.join_independent(leaders[company], node):
-            steps[leaders[company]] += steps.pop(node)
+            dispatches[leaders[company]] += dispatches.pop(node)
         else:
             leaders[company] = node
-    return [steps[node] for node in sorted(order.nodes(), key=lambda node: node not in opening)]
+    return [dispatches[node] for node in sorted(order.nodes(), key=lambda node: node not in opening)]
 
 
-def _companies(order: Order, steps: dict[int, list[Work]]) -> tuple[dict[int, Any], set[int]]:
+def _companies(order: Order, dispatches: dict[int, list[Work]]) -> tuple[dict[int, Any], set[int]]:
     """Which kernels belong together, and the small work that waits for nothing but its like.
 
     Those equally deep in the graph are independent. They join if they are such small work, or several of a kind.
@@ -37,8 +37,8 @@ def _companies(order: Order, steps: dict[int, list[Work]]) -> tuple[dict[int, An
     depths: dict[int, int] = {}
     companies: dict[int, Any] = {}
     opening: set[int] = set()
-    sent = {buffer for work, *_ in steps.values() if isinstance(work, Collective) for buffer in reads(work)}
-    for node, works in steps.items():
+    sent = {buffer for work, *_ in dispatches.values() if isinstance(work, Collective) for buffer in reads(work)}
+    for node, works in dispatches.items():
         depths[node] = depth = max((depths[one] + 1 for one in order.before[node]), default=0)
         first, early = works[0], order.before[node] <= opening
         if isinstance(first, Argsort) and early and first.outputs[0].buffer.nbytes <= 8 * _SMALL:

@@ -12,11 +12,11 @@ from minidl.backend.core.view import Buffer
 from minidl.compiler.trace import Trace, reads, writes
 
 _ALIGNMENT = 256
-_SLACK_STEPS, _SLACK_BYTES = 8, 2**24
+_SLACK_DISPATCHES, _SLACK_BYTES = 8, 2**24
 
 
 class Arena(NamedTuple):
-    """Its size, where each buffer starts, and for each step the earlier ones whose memory it takes over."""
+    """Its size, where each buffer starts, and for each dispatch the earlier ones whose memory it takes over."""
 
     nbytes: int
     starts: dict[Buffer, int]
@@ -24,31 +24,31 @@ class Arena(NamedTuple):
 
 
 class _Tenant(NamedTuple):
-    """Buffers that hold one block in turn, each overwriting the last in place, and the steps that use them."""
+    """Buffers that hold one block in turn, each overwriting the last in place, and the dispatches that use them."""
 
     buffers: list[Buffer]
     users: list[int]
 
 
-def plan_memory(trace: Trace, steps: Sequence[Sequence[Work]], scratch: Sequence[Buffer]) -> Arena:
+def plan_memory(trace: Trace, dispatches: Sequence[Sequence[Work]], scratch: Sequence[Buffer]) -> Arena:
     """Plan every buffer that has no memory and is not indirect."""
     users: dict[Buffer, list[int]] = {}
-    for place, step in enumerate(steps):
-        for buffer in dict.fromkeys([*(b for item in step for b in (*reads(item), *writes(item))), scratch[place]]):
+    for place, dispatch in enumerate(dispatches):
+        for buffer in dict.fromkeys([*(b for item in dispatch for b in (*reads(item), *writes(item))), scratch[place]]):
             if trace.is_planned(buffer):
                 users.setdefault(buffer, []).append(place)
     for buffer in trace.kept:
-        users.setdefault(buffer, []).append(len(steps))
-    tenants = _tenants(steps, users)
+        users.setdefault(buffer, []).append(len(dispatches))
+    tenants = _tenants(dispatches, users)
     sizes = np.array([-(-one.buffers[0].nbytes // _ALIGNMENT) * _ALIGNMENT for one in tenants], np.int64)
     births, deaths = (np.array([one.users[end] for one in tenants], np.int64) for end in (0, -1))
     starts = _pack(sizes, births, deaths)
-    # Taking over memory makes a step wait for its last users. Where it costs little, leave them time to run alongside.
-    relaxed = _pack(sizes, births, deaths + _SLACK_STEPS)
+    # Taking over memory makes a dispatch wait for its last users. Where it costs little, let them run alongside.
+    relaxed = _pack(sizes, births, deaths + _SLACK_DISPATCHES)
     tight = (starts + sizes).max(initial=0)
     if (relaxed + sizes).max(initial=0) <= tight + max(_SLACK_BYTES, tight // 16):
         starts = relaxed
-    after: list[set[int]] = [set() for _ in range(len(steps) + 1)]
+    after: list[set[int]] = [set() for _ in range(len(dispatches) + 1)]
     for start, size, birth in zip(starts, sizes, births, strict=True):
         for earlier in np.flatnonzero((deaths < birth) & (starts < start + size) & (start < starts + sizes)):
             after[birth].update(tenants[earlier].users)
@@ -59,12 +59,12 @@ def plan_memory(trace: Trace, steps: Sequence[Sequence[Work]], scratch: Sequence
     return Arena(int((starts + sizes).max(initial=0)), placed, after[:-1])
 
 
-def _tenants(steps: Sequence[Sequence[Work]], users: dict[Buffer, list[int]]) -> list[_Tenant]:
+def _tenants(dispatches: Sequence[Sequence[Work]], users: dict[Buffer, list[int]]) -> list[_Tenant]:
     homes: dict[Buffer, _Tenant] = {}
     tenants = []
     for buffer, places in users.items():
-        step = steps[places[0]] if places[0] < len(steps) else ()
-        sources = _overwritable(step[0], buffer) if len(step) == 1 else []
+        dispatch = dispatches[places[0]] if places[0] < len(dispatches) else ()
+        sources = _overwritable(dispatch[0], buffer) if len(dispatch) == 1 else []
         dying = [
             one for one in sources if one in homes and users[one][-1] == places[0] and homes[one].buffers[-1] is one
         ]

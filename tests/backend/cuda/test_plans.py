@@ -75,11 +75,11 @@ def test_timing_runs_each_step_once_more(gpu):
     x, total = placeholder(gpu, 8), to_gpu(np.zeros(8, np.float32))
     replay, ones = load(gpu, [adding(total, x, total)] * 2, [[], [0]], [x]), to_gpu(np.ones(8, np.float32))
     replay.run([(ones.buffer, 0)], [])
-    assert [seconds > 0 for seconds in replay.time_steps()] == [True, True]
+    assert [seconds > 0 for seconds in replay.time_dispatches()] == [True, True]
     np.testing.assert_array_equal(total.get(), 4)
     del ones
     with pytest.raises(RuntimeError, match="keep its arguments"):
-        replay.time_steps()
+        replay.time_dispatches()
 
 
 def test_a_capture_that_another_thread_spoils_is_made_again(gpu):
@@ -109,7 +109,7 @@ def test_a_capture_that_another_thread_spoils_is_made_again(gpu):
 def test_an_empty_plan_runs(gpu):
     replay = load(gpu, [], [])
     replay.run([], [])
-    assert replay.time_steps() == []
+    assert replay.time_dispatches() == []
 
 
 @pytest.mark.parametrize("job", [lambda stream: 1 / 0, lambda stream: stream.synchronize()])
