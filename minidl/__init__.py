@@ -85,7 +85,7 @@ from minidl.tensors.scattering import (
 from minidl.tensors.sorting import argsort, cumprod, cumsum, randperm, sort, topk
 
 if TYPE_CHECKING:
-    from minidl import costs, data, distributed, functional, models, modules, optim, training
+    from minidl import costs, data, distributed, functional, models, modules, onnx as onnx, optim, training
     from minidl.training import Trainer
 
 __version__ = "0.1.0"
@@ -204,7 +204,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import the upper layers when they are first named, so that a program pays only for those that it uses."""
-    if name not in __all__:
+    if name not in __all__ and name != "onnx":  # It needs an extra, so `import *` must not bring it.
         raise AttributeError(f"module 'minidl' has no attribute {name!r}")
     if name == "Trainer":
         return importlib.import_module("minidl.training").Trainer
@@ -212,4 +212,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "onnx", "__version__"]

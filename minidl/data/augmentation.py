@@ -191,8 +191,7 @@ class Augment:
         if any(side > stored for side, stored in zip(size, samples.shape[2:])):
             raise ValueError(f"Augment(size={size}) needs images at least that large but got {samples.shape[2:]}.")
         if not changes:
-            centre = (slice(low := (stored - side) // 2, low + side) for side, stored in zip(size, samples.shape[2:]))
-            return gather(samples[:, :, *centre], rows, dtype, *self._line_for(samples, dtype)), None
+            return gather(self._centre(samples), rows, dtype, *self._line_for(samples, dtype)), None
         shape = (samples.shape[0] if rows is None else rows.size, samples.shape[1], *size)
         if self._moves[1] >= min(shape[2:]):
             raise ValueError(
@@ -214,11 +213,20 @@ class Augment:
         if how.contrast:
             mean = compute(warps.mean_grey, row_table(samples), row, position(samples.shape, 1), how, axis=(1, 2, 3))
         betas = Table(_beta_quantiles(device, how.mixup, how.cutmix), 2)
-        own = [row, mean, *compute(warps.choose, how, betas, *random.draw(device, each))]
+        own: list[Any] = [row, mean, *compute(warps.choose, how, betas, *random.draw(device, each))]
         partner = [None if one is None else one[::-1] for one in own] if how.mixup or how.cutmix else []
         operands = (*self._line_for(samples, dtype), how, dtype, *(position(shape, axis) for axis in (1, 2, 3)))
         batch = compute(warps.warp, Table(samples, 4), *operands, *own, *partner, shape=shape, like=_strides(shape))
         return Tensor(batch), Tensor(own[-1].reshape(shape[0])) if partner else None
+
+    def _centre(self, images: Any) -> Any:
+        sides = zip(self._size or (), images.shape[-2:])
+        return images[..., *(slice((stored - side) // 2, (stored + side) // 2) for side, stored in sides)]
+
+    def _normalised(self, x: Tensor) -> Tensor:
+        """What eval mode does to a floating batch, in operations that an exporter sees."""
+        gain, offset = map(Tensor, self._line_for(x.data, x.dtype))
+        return self._centre(x) * gain + offset
 
     def _line_for(self, samples: Array, dtype: DType) -> list[Array]:
         """The gain and the offset, shaped to broadcast along the channels."""

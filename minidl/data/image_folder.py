@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import collections
+import copy
 import hashlib
 import itertools
 import math
@@ -92,6 +93,12 @@ class ImageFolder:
         file = self._files[operator.index(index)]
         return self._checked(file, *self._read([file], None)), int(self.labels[index])
 
+    def subset(self, samples: Any) -> ImageFolder:
+        """The samples with these numbers, or under this mask. They keep their labels, and share workers and cache."""
+        part = copy.copy(self)
+        part._files, part.labels = self._files[samples], self.labels[samples]
+        return part
+
     def path(self, index: int) -> Path:
         """The file of a sample."""
         return self._path(self._files[index])
@@ -107,7 +114,9 @@ class ImageFolder:
                 sizes.append(sides)
                 deepest = max(deepest, images.decode(path, 1, 1, 1, 65535)[1] if colours == 1 else 0)
         size = (
-            [*map(statistics.median_low, zip(*sizes or [images.measure(self.path(0))[:2]]))] if size is None else size
+            [*map(statistics.median_low, zip(*sizes or [[*images.measure(self.path(0))[:2]]]))]
+            if size is None
+            else size
         )
         self.shape_of_sample: tuple[int, ...] = (channels, *np.broadcast_to(size, 2).tolist())
         self._white = 255 if 0 < deepest <= 255 else 65535

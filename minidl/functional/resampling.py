@@ -105,7 +105,7 @@ def _nearest_centre(old: int, new: int, ratio: float) -> Taps:
     return np.minimum(sources, old - 1)[:, None], None
 
 
-def _keys(distance: Host, a: float) -> Host:
+def keys(distance: Host, a: float) -> Host:
     """Keys's cubic kernel, whose slope at the distance 1 is `a`."""
     near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, a * (distance - 1) * (distance - 2) ** 2
     return np.where(distance < 1, near, np.where(distance < 2, far, 0))
@@ -114,7 +114,7 @@ def _keys(distance: Host, a: float) -> Host:
 def _cubic(old: int, new: int, ratio: float, align_corners: bool) -> Taps:
     centres = np.arange(new) * (old - 1) / max(new - 1, 1) if align_corners else (np.arange(new) + 0.5) * ratio - 0.5
     sources = np.floor(centres)[:, None] + np.arange(-1, 3)
-    return np.clip(sources, 0, old - 1).astype(np.int64), _keys(np.abs(sources - centres[:, None]), -0.75)
+    return np.clip(sources, 0, old - 1).astype(np.int64), keys(np.abs(sources - centres[:, None]), -0.75)
 
 
 def _antialiased(old: int, new: int, ratio: float, cubic: bool) -> Taps:
@@ -123,7 +123,7 @@ def _antialiased(old: int, new: int, ratio: float, cubic: bool) -> Taps:
     reach = math.ceil(width * (1 + cubic))
     sources = np.floor(centres).astype(np.int64) + np.arange(1 - reach, reach + 1)
     distances, inside = np.abs(sources - centres) / width, (sources >= 0) & (sources < old)
-    weights = inside * (_keys(distances, -0.5) if cubic else np.maximum(1 - distances, 0))
+    weights = inside * (keys(distances, -0.5) if cubic else np.maximum(1 - distances, 0))
     return np.where(inside, sources, -1), weights / weights.sum(1, keepdims=True)
 
 

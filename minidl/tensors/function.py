@@ -66,7 +66,7 @@ class Function:
         # A result that shared an input's memory could be changed in place without the input's history knowing.
         given = [one for one in inputs if isinstance(one, Tensor)]
         taken = {one.data.buffer for one in given}
-        arrays = tuple(one.data.copy() if one.data.buffer in taken else one.data for one in results)
+        arrays = tuple(Tensor(one.data).clone().data if one.data.buffer in taken else one.data for one in results)
         saved, known = ctx.saved_tensors, set(map(id, given))
         numbers = {id(result): number for number, result in enumerate(results) if id(result) not in known}
         sources = [numbers.get(id(one)) for one in saved]

@@ -137,10 +137,12 @@ class Tensor(Methods):
         """Have `backward` fill `.grad` of this tensor, though it is a computed one."""
         hooks.retain(self)
 
+    @composite
     def numpy(self) -> np.ndarray[Any, Any]:
         """A NumPy copy of the values. Waits for the device."""
         return self._data.get()
 
+    @composite
     def item(self) -> Any:
         """The only element, as a Python number. Waits for the device."""
         return self._data.item()
@@ -200,6 +202,7 @@ class Tensor(Methods):
     def __index__(self) -> int:
         return operator.index(self.item())
 
+    @composite
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         return self._data.__array__(dtype, copy)
 

@@ -42,6 +42,11 @@ class Inputs:
         indices = any(isinstance(one, nn.Embedding) or getattr(one, "_takes_indices", False) for one in model.modules())
         return cls(device, floating, indices, augment)
 
+    def converts(self, x: Any) -> bool:
+        """Whether an input of this dtype and shape becomes floating."""
+        pixels = x.dtype == dtypes.uint8 and x.ndim > 2
+        return not dtypes.is_float(x.dtype) and (pixels or not self.takes_indices)
+
     def batches(
         self, x: Any, y: Any, batch_size: int, drop_last: bool = False, weights: Any = None, sampler: Any = None
     ) -> Batches:
@@ -76,8 +81,7 @@ class Inputs:
             if number == 0 and isinstance(self.augment, Augment):
                 parts[name], shares = self.augment._gather(array, rows, self.floating, training)
                 continue
-            pixels = array.dtype == dtypes.uint8 and array.ndim > 2
-            converts = name[0] == "x" and not dtypes.is_float(array.dtype) and (pixels or not self.takes_indices)
+            converts = name[0] == "x" and self.converts(array)
             parts[name] = gather(array, rows, self.floating if converts or name == WEIGHTS else array.dtype)
         x, y = regroup(parts)
         changes = training and self.augment is not None and not isinstance(self.augment, Augment)

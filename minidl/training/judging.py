@@ -76,7 +76,7 @@ class _OfClasses(Collected):
         judged = [1] if exclusive and classes == 2 else range(classes)
         values = [self._of_class(rows[:, one], chosen[:, one], truth[:, one]) for one in judged]
         defined = [value for value in values if not math.isnan(value)]
-        return np.mean(defined) if defined else math.nan
+        return float(np.mean(defined)) if defined else math.nan
 
     def _of_class(self, scores: np.ndarray, chosen: np.ndarray, truth: np.ndarray) -> float:
         raise NotImplementedError
@@ -153,7 +153,8 @@ class RecallAtK(OfEmbeddings):
     def __init__(self, k: int = 1) -> None:
         if not isinstance(k, numbers.Integral) or k < 1:
             raise ValueError(f"RecallAtK needs a whole k, 1 or more, but got {k!r}.")
-        self.k, self.name = k, f"recall@{k}"
+        self.k: int = int(k)
+        self.name = f"recall@{k}"
 
     def _value(self, scores: np.ndarray, labels: np.ndarray) -> float:
         hits = []
@@ -161,7 +162,7 @@ class RecallAtK(OfEmbeddings):
             nearest = np.where(same & (apart != 0), cosines, -np.inf).max(1, keepdims=True)
             # A tie counts against it, or a model that gives every sample one embedding would look perfect.
             hits += (((cosines >= nearest) & ~same).sum(1) < self.k)[nearest[:, 0] > -np.inf].tolist()
-        return np.mean(hits) if hits else math.nan
+        return float(np.mean(hits)) if hits else math.nan
 
 
 class TrueAcceptRate(OfEmbeddings):
@@ -186,7 +187,8 @@ class TrueAcceptRate(OfEmbeddings):
             if len(highest) > allowed:
                 highest = np.partition(highest, -allowed - 1)[-allowed - 1 :]
         self.threshold = float(highest.min()) if others else math.nan
-        return np.mean(np.concatenate(genuine) > self.threshold) if others and counts.max() > 1 else math.nan
+        passes = np.concatenate(genuine) > self.threshold
+        return float(passes.mean()) if others and passes.size else math.nan
 
 
 def by_name(name: str) -> Collected | None:

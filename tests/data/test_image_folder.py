@@ -29,6 +29,7 @@ def read(source):
 def test_it_equals_read_images(folder, workers):
     source, wanted = data.ImageFolder(folder, workers=workers), data.read_images(folder)
     np.testing.assert_array_equal(read(source), wanted.x)
+    np.testing.assert_array_equal(read(source.subset(source.labels == 1)), wanted.x[35:])
     assert (source.classes, source.labels.tolist(), source[-1][1]) == (wanted.classes, wanted.y.tolist(), 1)
 
 
