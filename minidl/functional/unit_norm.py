@@ -7,11 +7,11 @@ from minidl.backend.core import layout
 from minidl.backend.core.compute import widened
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.layout import Axes, Shape
-from minidl.backend.core.operators import Fixed, maximum
+from minidl.backend.core.operators import Fixed, maximum, where
 from minidl.backend.core.reductions import sum_of
 from minidl.backend.core.scalar import Scalar
 from minidl.functional.inputs import require_floating
-from minidl.tensors.distances import power, scale_for, size_of
+from minidl.tensors.distances import shrinkage
 from minidl.tensors.elementwise import apply, evaluate
 from minidl.tensors.tensor import Tensor
 
@@ -25,7 +25,7 @@ def normalize(x: Tensor, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> T
     axes = layout.as_axes(dim, x.ndim)
     if p == math.inf:
         return apply(_over_largest, (x, abs(x).max(axes, keepdims=True), float(eps)))
-    return unit_vectors(x, axes, x.dtype, float(p), float(eps))
+    return evaluate(_shrunk, (x, shrinkage(x, p, axes), Fixed(float(p)), float(eps)), axes, fused=True)
 
 
 def unit_vectors(x: Tensor, axes: Shape, dtype: DType, p: float = 2.0, eps: float = 1e-12) -> Tensor:
@@ -33,12 +33,15 @@ def unit_vectors(x: Tensor, axes: Shape, dtype: DType, p: float = 2.0, eps: floa
     return evaluate(_normalize, (x, Fixed(p), eps, dtype), axes, fused=True)
 
 
+def _shrunk(x: Scalar, factor: Scalar, p: float, eps: Scalar) -> Scalar:
+    return _normalize(widened(x) * factor, p, eps * factor, x.dtype)
+
+
 def _over_largest(x: Scalar, largest: Scalar, eps: Scalar) -> Scalar:
     return (x / maximum(widened(largest), eps)).astype(x.dtype)
 
 
 def _normalize(x: Scalar, p: float, eps: Scalar, dtype: DType) -> Scalar:
-    scale = scale_for(size_of(x), p)
-    x = widened(x) * (1 / scale)
-    total = sum_of(x * x if p == 2 else power(abs(x), p))
-    return (x * (1 / maximum(total ** (1 / p), eps / scale))).astype(dtype)
+    x = widened(x)
+    total = sum_of(x * x if p == 2 else where(x == 0, 0, abs(x) ** p))
+    return (x * (1 / maximum(total ** (1 / p), eps))).astype(dtype)

@@ -1,42 +1,38 @@
 """Norms, and the distances and angles between vectors. All sum in float32 or better, and none overflows on the way."""
 
 import math
+from typing import Any
 
 from minidl.autograd.observing import composite
 from minidl.backend.core import dtypes, layout
 from minidl.backend.core.compute import widened
 from minidl.backend.core.layout import Axes
-from minidl.backend.core.operators import Fixed, clip, detached, where
-from minidl.backend.core.reductions import max_of, sum_of
+from minidl.backend.core.operators import Fixed, clip, minimum, where
+from minidl.backend.core.reductions import max_of
 from minidl.backend.core.scalar import Scalar
 from minidl.tensors.elementwise import apply, evaluate
 from minidl.tensors.tensor import Tensor, require_tensor, with_headroom
 
 
-def size_of(a: Scalar, b: Scalar | None = None) -> Scalar:
-    """|a|, or |a - b|, in float32 or better."""
-    return abs(widened(a) if b is None else widened(a) - b)
+def _shrinkage(x: Scalar, p: float) -> Scalar:
+    largest, bits = max_of(abs(widened(x))), 1024 if x.dtype == dtypes.float64 else 128
+    return where(largest > 2.0 ** (bits * 3 / 4 / p), 1 / clip(largest, None, 2.0 ** (bits - 8)), 1)
 
 
-def scale_for(size: Scalar, p: float) -> Scalar:
-    """What to divide a row of sizes by, so that the sum of their `p`th powers stays in range. Usually it is 1."""
-    largest, most = detached(max_of(size)), 2.0 ** (120 if size.dtype == dtypes.float32 else 1000)
-    safe = (largest == 0) | ((largest > 2.0 ** (-40 / max(p, 1))) & (largest < 2.0 ** (40 / max(p, 1))))
-    return where(safe, 1, clip(largest, 1 / most, most))
+def shrinkage(x: Tensor, p: float, axes: layout.Shape, shape: layout.Shape = ()) -> Any:
+    """For each vector, a factor that keeps the sum of its `p`th powers finite. It is 1 for all but huge values."""
+    return evaluate(_shrinkage, (x.detach(), Fixed(p)), axes, shape) if p > 1 and x.size else 1
 
 
-def power(size: Scalar, p: float) -> Scalar:
-    """A term of the `p`-norm."""
+def _power(a: Scalar, b: Scalar | None, p: float, factor: Any) -> Scalar:
+    x = (widened(a) if b is None else widened(a) - b) * factor
     if p == 0:
-        return (size != 0).astype(size.dtype)
-    return size * size if p == 2 else where(size == 0, 0 if p > 0 else math.inf, size**p)
+        return (x != 0).astype(x.dtype)
+    return x * x if p == 2 else where(x == 0, 0 if p > 0 else math.inf, abs(x) ** p)
 
 
-def _norm(a: Scalar, b: Scalar | None, p: float, scaled: bool) -> Scalar:
-    size = size_of(a, b)
-    scale = scale_for(size, p) if scaled else 1
-    total = sum_of(power(size / scale, p))
-    return where(total == 0, 0, total ** (1 / p)) * scale if p else total
+def _root(total: Scalar, p: float, factor: Any) -> Scalar:
+    return where(total == 0, 0, total ** (1 / p)) / factor if p else total
 
 
 def _length(name: str, a: Tensor, b: Tensor | None, p: float, axes: layout.Shape, shape: layout.Shape = ()) -> Tensor:
@@ -46,7 +42,11 @@ def _length(name: str, a: Tensor, b: Tensor | None, p: float, axes: layout.Shape
     if abs(p) == math.inf:
         sizes = abs(a if b is None else a - b)
         return sizes.max(axes, keepdims=True) if p > 0 else sizes.min(axes, keepdims=True)
-    return evaluate(_norm, (a, b, Fixed(p), bool(p > 1 and a.size)), axes, shape)
+    if b is None:
+        factor = shrinkage(a, p, axes, shape)
+    else:
+        factor = minimum(*(shrinkage(one, p, (one.ndim - 1,)) for one in (a, b))) if p > 1 and a.size * b.size else 1
+    return apply(_root, (apply(_power, (a, b, Fixed(p), factor), axes, shape), Fixed(p), factor))
 
 
 @composite

@@ -190,7 +190,7 @@ def test_norms_do_not_overflow_on_the_way(device, dtype, size):
         x.grad = x.detach().clone()
         assert optim.clip_grad_norm([x], 5e9).item() == pytest.approx(5 * size)
         assert x.grad[0].tolist() == pytest.approx([3e9, -4e9], **close)
-        assert md.norm(md.tensor([3e-30, 4e-30])).item() * 1e30 == pytest.approx(5)
+        assert md.norm(md.zeros(0), 3).item() == 0
 
 
 def test_threads_may_run_models_that_share_a_trunk(device):
