@@ -1,5 +1,7 @@
 """The public interface changes only on purpose, and all of it is documented."""
 
+import re
+
 import pytest
 
 import minidl as md
@@ -48,3 +50,21 @@ def test_the_listed_attributes_exist():
     listed = {entry.name: entry.members for entries in api.entries().values() for entry in entries}
     assert {"rank", "size", "local_rank"} <= {member.name for member in listed["Group"]}
     assert not [(name, one.name) for name, it in instances.items() for one in listed[name] if not hasattr(it, one.name)]
+
+
+def signatures(text):
+    """For each name: its positional parameters, its keyword-only ones, and what follows them."""
+    found = {}
+    for name, listed, rest in re.findall(r"^([\w.]+)(?:\((.*)\))?(.*)$", text, re.MULTILINE):
+        positional, _, keywords = f", {listed}".partition(", *, ")
+        found[name] = positional, set(re.split(r", (?=\w+=)", keywords)) - {""}, rest
+    return found
+
+
+def test_every_released_signature_still_takes_its_arguments():
+    today = signatures(api.public_names())
+    released = signatures((api.ROOT / "tests" / "released_names.txt").read_text(encoding="utf-8"))
+    assert len(released) > 700
+    for name, (positional, keywords, rest) in released.items():
+        assert f"{today[name][0]},".startswith(positional.rstrip(", ") + ","), name
+        assert keywords <= today[name][1] and rest == today[name][2], name
