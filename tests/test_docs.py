@@ -1,9 +1,13 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import doctest
+import importlib
 import re
 from pathlib import Path
 
 import pytest
+
+import minidl as md
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -35,6 +39,8 @@ def anchors(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if programs(page)], ids=lambda page: page.name)
 def test_a_page_runs_from_top_to_bottom(device, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if page.name == "onnx.md":
+        pytest.importorskip("onnx")
     names = {"__name__": "__main__"}
     for program in programs(page):
         if device != "cpu" or not program.lstrip().startswith("# Needs a GPU."):
@@ -50,6 +56,19 @@ def test_relative_links_lead_to_a_file_and_a_heading(page):
         target = page.parent / name if name else page
         assert target.exists() or link in pending, link
         assert not anchor or anchor in anchors(target), link
+
+
+@pytest.mark.parametrize(
+    "source", [one for one in sorted(ROOT.glob("minidl/**/*.py")) if ">>> " in text_of(one)], ids=lambda one: one.stem
+)
+def test_the_docstrings_examples_run(device, source, tmp_path, monkeypatch):
+    if source.parent.name == "onnx":
+        pytest.importorskip("onnx")
+    monkeypatch.chdir(tmp_path)
+    names = {"md": md, "nn": md.modules} | {name: getattr(md, name) for name in ("costs", "data", "optim", "training")}
+    module = importlib.import_module(".".join(source.relative_to(ROOT).with_suffix("").parts))
+    failed, attempted = doctest.testmod(module, globs=names, verbose=False)
+    assert attempted and not failed
 
 
 def test_the_readme_lists_every_page():

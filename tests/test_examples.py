@@ -70,6 +70,27 @@ def test_fine_tuning_trains_only_the_last_layer(run, tmp_path):
     assert (tmp_path / "confusion.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_faces_are_verified_resumed_and_exported(run):
+    for name in ("PIL", "onnx", "onnxruntime"):
+        pytest.importorskip(name)
+    arguments = ("faces.py", "--people", 40, "--epochs", 4, "--size", 16, "--workers", 0)
+    first, again = run(*arguments), run(*arguments)
+    assert percent(first, "Recall@1") == percent(again, "Recall@1") > 50  # Chance is 12%.
+    assert "Epoch  4" in first and "Epoch" not in again and "the same embeddings" in first
+
+
+def test_a_table_gives_the_same_model_as_a_spreadsheet_saves_it(run, tmp_path):
+    for name in ("pandas", "onnx", "onnxruntime"):
+        pytest.importorskip(name)
+    output = run("table.py", "--epochs", 5)
+    assert float(re.search(r"auc ([\d.]+)", output)[1]) > 0.9 and "the same probabilities" in output
+    text = (tmp_path / "payments.csv").read_text().replace(",", ";").replace(".", ",") + ";;;;\n"
+    (tmp_path / "saved.csv").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert run("table.py", "--epochs", 5, "--data", "saved.csv", "--decimal", ",") == output
+    with pytest.raises(SystemExit, match="line 2.*--decimal"):
+        run("table.py", "--data", "saved.csv")
+
+
 def test_the_rbm_reconstructs_and_draws(run, tmp_path):
     pytest.importorskip("matplotlib")
     assert percent(run("rbm.py", "--epochs", 20), "wrongly") < 15  # Each pixel's usual value gives 21%.

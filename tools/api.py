@@ -28,6 +28,7 @@ MODULES = (
     "minidl.data",
     "minidl.models",
     "minidl.distributed",
+    "minidl.onnx",
     "minidl.backend",
 )
 _INTERNAL_BASES = {"View", "Watched"}  # Their members are the backend's own.
@@ -136,6 +137,9 @@ def _markdown(doc: str) -> str:
     """A docstring with its `Args:` and `Raises:` as lists, and with stars in formulas kept as stars."""
     paragraphs = []
     for paragraph in doc.split("\n\n"):
+        if paragraph.startswith(">>> "):
+            paragraphs.append(f"```pycon\n{paragraph}\n```")
+            continue
         title, _, rest = paragraph.partition("\n")
         if title in ("Args:", "Raises:"):
             item = r"- `\1`: " if title == "Args:" else r"- Raises `\1`: "

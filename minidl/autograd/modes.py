@@ -62,7 +62,12 @@ class setting:
 
 
 def no_grad() -> setting:
-    """A block, or a decorator, in which operations keep nothing for `backward`."""
+    """A block, or a decorator, in which operations keep nothing for `backward`.
+
+    >>> with md.no_grad():
+    ...     nn.Linear(3, 2)(md.ones((1, 3))).requires_grad
+    False
+    """
     return setting(taping=False)
 
 

@@ -42,6 +42,10 @@ class compile:
     state and the random stream by use. The Python runs again when shapes or any value that it read have changed, and
     now and then as a check. Returned tensors are detached and belong to the caller.
 
+    >>> step = md.compile(lambda x: (2 * x + 1).sum())
+    >>> [step(md.ones(3) * scale).item() for scale in (1, 2)], step.recordings
+    ([9.0, 15.0], 1)
+
     Attributes:
         recordings: How many different plans have been made of the function.
     """

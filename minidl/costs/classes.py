@@ -160,6 +160,9 @@ class CrossEntropy(_ClassCost):
         weight: One w for each class. With indices, "mean" then divides by the labels' summed weights.
         ignore_index: A label whose rows cost nothing and are not counted.
         label_smoothing: ε in t ← (1 − ε)t + ε/C.
+
+    >>> round(costs.CrossEntropy()(md.zeros((2, 10)), md.tensor([3, 7])).item(), 3)  # ln 10
+    2.303
     """
 
     weight: Tensor | None

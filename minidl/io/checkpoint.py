@@ -39,6 +39,10 @@ def save(path: FilePath, model: Any, optimizer: Any = None, state: Mapping[str, 
         optimizer: An optimizer.
         state: Names for anything else that has `state_dict` and `load_state_dict`: a second model or optimizer, a
             schedule, `md.random_state`. Plain values go in a `types.SimpleNamespace`.
+
+    >>> md.save("model.h5", nn.Linear(3, 2))
+    >>> md.load("model.h5")["weight"].shape
+    (2, 3)
     """
     path = _as_path(path, "save")
     if path.suffix.lower() == ".onnx":
@@ -95,6 +99,12 @@ def load(
 
     Raises:
         ValueError: If the file is damaged, foreign or too large, or does not fit what it is loaded into.
+
+    >>> trained, fresh = nn.Linear(3, 2), nn.Linear(3, 2)
+    >>> md.save("model.safetensors", trained)
+    >>> _ = md.load("model.safetensors", fresh)
+    >>> md.allclose(fresh.weight, trained.weight)
+    True
     """
     path = _published(_as_path(path, "load"))
     owners = _owners(optimizer, state)

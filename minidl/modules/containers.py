@@ -93,7 +93,11 @@ class _List(_Container):
 
 
 class Sequential(_List):
-    """Calls its layers in turn. Give them as arguments, or as one dict to name them. It indexes like a list."""
+    """Calls its layers in turn. Give them as arguments, or as one dict to name them. It indexes like a list.
+
+    >>> nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU())(md.zeros((5, 8, 8))).shape
+    (5, 32)
+    """
 
     def __init__(self, *layers: Any) -> None:
         super().__init__()

@@ -101,6 +101,9 @@ class Conv2d(_Conv):
     """A convolution over (N, C, H, W) or (C, H, W). `weight` is (out_channels, in_channels / groups, *kernel_size).
 
     `padding` is numbers, "valid" for none, or "same" to keep the size. `padding_mode` is "zeros" or a mode of `F.pad`.
+
+    >>> nn.Conv2d(3, 16, 3, stride=2, padding=1)(md.zeros((8, 3, 32, 32))).shape
+    (8, 16, 16, 16)
     """
 
     _rank, _function = 2, convolution.conv2d

@@ -11,7 +11,11 @@ from minidl.tensors import Parameter, Tensor, creation
 
 
 class Linear(Module):
-    """x @ weight.T + bias, from (..., in_features) to (..., out_features)."""
+    """x @ weight.T + bias, from (..., in_features) to (..., out_features).
+
+    >>> nn.Linear(4, 2)(md.zeros((8, 4))).shape
+    (8, 2)
+    """
 
     def __init__(
         self,

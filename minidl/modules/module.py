@@ -22,6 +22,16 @@ _COLLECTIONS = (list, tuple, set, frozenset, dict)
 class Module(recording.Watched):
     """The base class of layers and models. Assign parameters and other modules as attributes, and define `forward`.
 
+    >>> class Residual(nn.Module):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.inner = nn.Linear(4, 4)
+    ...
+    ...     def forward(self, x):
+    ...         return x + self.inner(x)
+    >>> list(Residual().state_dict())
+    ['inner.weight', 'inner.bias']
+
     Attributes:
         training: Whether it is in training mode. `train` and `eval` set it.
     """

@@ -83,6 +83,14 @@ class Adam(Optimizer):
     """m ← β₁m + (1 − β₁)g; v ← β₂v + (1 − β₂)g²; w ← w − η·m̂/(√v̂ + ε), with m̂ = m/(1 − β₁ᵗ) and v̂ = v/(1 − β₂ᵗ).
 
     With `amsgrad`, v̂ comes from the largest v so far.
+
+    >>> weight = nn.Parameter(md.ones(()))
+    >>> optimizer = optim.Adam([weight], lr=0.25)
+    >>> (weight**2).backward()
+    >>> optimizer.step()
+    >>> optimizer.zero_grad()
+    >>> round(weight.item(), 3)
+    0.75
     """
 
     _limits = {"betas": 1, "eps": math.inf}

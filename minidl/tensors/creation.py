@@ -28,7 +28,13 @@ def _leaf(array: Array, requires_grad: bool) -> Tensor:
 
 @composite
 def tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
-    """A copy of a number, nested lists, an array or a tensor. A NumPy dtype is kept; Python floats become float32."""
+    """A copy of a number, nested lists, an array or a tensor. A NumPy dtype is kept; Python floats become float32.
+
+    >>> x = md.tensor([1.0, 2.0], requires_grad=True)
+    >>> (x * x).sum().backward()
+    >>> x.grad.tolist()
+    [2.0, 4.0]
+    """
     if isinstance(data, Tensor | Array):
         source = Tensor(data) if isinstance(data, Array) else data.detach()
         array = source.to(device or source.device).data

@@ -29,6 +29,12 @@ class elementwise:
     The result is called with tensors, which broadcast, and numbers; or with symbols, inside another formula. The
     formula may return a tuple. It runs once per kind of input, on symbols, so it chooses with `md.where` and takes
     whatever may change as an argument. None, bools and strings reach it as they are.
+
+    >>> @md.elementwise
+    ... def swish(x, beta=1.0):
+    ...     return x * md.sigmoid(beta * x)
+    >>> swish(md.tensor([0.0, 50.0])).tolist()
+    [0.0, 50.0]
     """
 
     def __init__(self, formula: Formula) -> None:

@@ -91,7 +91,11 @@ def _accepted(scores: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 class AUC(_OfClasses):
-    """The area under the ROC curve: how often a sample of a class scores above one that is not of it."""
+    """The area under the ROC curve: how often a sample of a class scores above one that is not of it.
+
+    >>> training.AUC()([-2.0, 0.5, 0.1, 3.0], [0, 0, 1, 1])
+    0.75
+    """
 
     name = "auc"
 
@@ -166,16 +170,17 @@ class RecallAtK(OfEmbeddings):
 
 
 class TrueAcceptRate(OfEmbeddings):
-    """The share of same-label pairs that pass the lowest threshold which at most `far` of the other pairs pass.
-
-    Attributes:
-        threshold: That cosine, from the latest result. A pair passes if it is above it.
-    """
+    """The share of same-label pairs that pass the lowest threshold which at most `far` of the other pairs pass."""
 
     def __init__(self, far: float = 1e-3) -> None:
         if not 0 <= far < 1:
             raise ValueError(f"TrueAcceptRate needs a false-accept rate from 0 to below 1 but got {far!r}.")
-        self.far, self.name, self.threshold = far, f"tar@{far:g}", math.nan
+        self.far, self.name, self._threshold = far, f"tar@{far:g}", math.nan
+
+    @property
+    def threshold(self) -> float:
+        """That cosine, from the latest result. A pair passes if it is above it."""
+        return self._threshold
 
     def _value(self, scores: np.ndarray, labels: np.ndarray) -> float:
         counts = np.unique(labels, return_counts=True)[1]
@@ -186,7 +191,7 @@ class TrueAcceptRate(OfEmbeddings):
             highest = np.append(highest, cosines[~same & (apart > 0)])
             if len(highest) > allowed:
                 highest = np.partition(highest, -allowed - 1)[-allowed - 1 :]
-        self.threshold = float(highest.min()) if others else math.nan
+        self._threshold = float(highest.min()) if others else math.nan
         passes = np.concatenate(genuine) > self.threshold
         return float(passes.mean()) if others and passes.size else math.nan
 

@@ -56,6 +56,13 @@ class Trainer(recording.Watched):
         schedule_monitor: The key of the history that `ReduceLROnPlateau` is given, in place of the loss.
         compile: With False every step runs eagerly: for debugging, or for a model that reads tensors on the host.
 
+    >>> x, y, x_test, y_test = data.digits()
+    >>> model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    >>> trainer = md.Trainer(model, costs.CrossEntropy(), optim.Adam(model.parameters(), lr=0.02))
+    >>> history = trainer.fit(x / 16, y, epochs=5)
+    >>> trainer.evaluate(x_test / 16, y_test)["accuracy"] > 0.8
+    True
+
     Attributes:
         model: The module that it trains.
         cost: The cost that it was given, or None.
