@@ -232,9 +232,10 @@ def test_calls_leak_no_memory_and_a_dropped_function_frees_its_own(device):
     gc.collect()
     before, step = md.memory_stats()["allocated"], md.compile(step)
     step(*batch(64))
+    step(*batch(64))  # The first audit's constants stay beside the plan's. Later audits replace them.
     gc.collect()
     steady = md.memory_stats()["allocated"]
-    for _ in range(5):
+    for _ in range(20):
         step(*batch(64))
     assert md.memory_stats()["allocated"] == steady > before
     del step
