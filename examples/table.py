@@ -3,6 +3,7 @@
 import argparse
 import csv
 import sys
+import unicodedata
 
 import numpy as np
 import onnxruntime
@@ -42,12 +43,12 @@ def read_table(path):
         with open(path, encoding=args.encoding) as file:
             separator = csv.Sniffer().sniff(file.readline(), ",;\t|").delimiter
         options = {"dtype": str, "header": None, "keep_default_na": False, "skip_blank_lines": False}
-        cells = pd.read_csv(path, sep=separator, encoding=args.encoding, **options).map(str.strip)
+        cells = pd.read_csv(path, sep=separator, encoding=args.encoding, **options)
     except UnicodeError:
         sys.exit(f"{path} is not {args.encoding} text. Save it as CSV UTF-8, or pass --encoding.")
     except (OSError, csv.Error, ValueError) as error:
         sys.exit(f"Cannot read {path}: {str(error).strip()}. Its first line must name every column.")
-    cells.index += 1
+    cells = cells.map(lambda text: unicodedata.normalize("NFKC", text).strip()).set_axis(cells.index + 1)
     cells = cells.loc[(cells != "").any(axis=1), (cells != "").any()]
     names = cells.iloc[0]
     if (names == "").any() or names.duplicated().any() or pd.to_numeric(names, errors="coerce").notna().any():
@@ -74,7 +75,9 @@ def as_categories(column):
 def as_features(column):
     """Numbers as they are, and text as a column of 0 and 1 for each of its values."""
     if column.str.contains(r"^\W*\d").mean() < 0.5:
-        return pd.get_dummies(as_categories(column), prefix=column.name, prefix_sep="=")
+        for line, text in as_categories(column).drop_duplicates(keep=False).items():
+            print(f"Only line {line} has {text!r} in the column {column.name!r}. Is it mistyped?", file=sys.stderr)
+        return pd.get_dummies(column, prefix=column.name, prefix_sep="=")
     swapped = column if args.decimal == "." else column.str.translate(str.maketrans(",.", ".,"))
     numbers = pd.to_numeric(swapped, errors="coerce").astype(float)
     refuse(
@@ -111,7 +114,7 @@ trainer.fit(*train, epochs=args.epochs, batch_size=64, validation=validation, au
 # Training saw every class equally often, so the scores lack the classes' real shares.
 with md.no_grad():
     model[-1].bias += md.tensor(np.log(np.bincount(train[1]) / len(train[1])), "float32")
-print(f"{len(x)} rows: " + ", ".join(f"{count} {name}" for name, count in labels.value_counts().items()))
+print(f"{len(x)} rows, by {target!r}: " + ", ".join(f"{count} {name}" for name, count in labels.value_counts().items()))
 print("Test: " + ", ".join(f"{name} {value:.3f}" for name, value in trainer.evaluate(*test).items()))
 
 deployed = nn.Sequential(model, nn.Softmax(1))

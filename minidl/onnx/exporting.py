@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +77,7 @@ def export(
     require_writable(path := Path(path).expanduser())
     own = getattr(model, "_onnx_settings", {})  # A model that came from a file keeps that file's.
     names = _names("input", input_names or own.get("inputs", [])[: len(example_inputs)], len(example_inputs))
-    inputs = Inputs.of(model, None)
+    inputs = replace(Inputs.of(model, None), takes_indices=True)
     examples = [
         one.numpy() if isinstance(one, Tensor) else np.asarray(Column(name, one, inputs.floating).values)
         for name, one in zip(names, example_inputs)
@@ -93,7 +94,11 @@ def export(
     given = {label: one.shape[axis] for name, one in zip(names, examples) for axis, label in free[name].items()}
     try:
         with lock_of(model), in_mode(False, model), no_grad(), autocast(None), random.rewound(random.mark()):
-            run(given)  # Shows the model's own errors as they are, and fills whatever it keeps between calls.
+            try:
+                run(given)  # Shows the model's own errors as they are, and fills whatever it keeps between calls.
+            except TypeError:  # It may rely on `Trainer` to make floats of its integer inputs.
+                inputs = replace(inputs, takes_indices=False)
+                run(given)
             runs = _runs(run, given)
         outputs = _names("output", output_names or runs[0].keys or own.get("outputs"), len(runs[0].outputs))
         if len({*names, *outputs}) < len(names) + len(outputs):

@@ -46,6 +46,7 @@ class Run:
         if self._problems:
             raise Unexportable("; nor ".join(self._problems))
         self.results = [graph.Identity(one).name for one in self.outputs]
+        graph.held, self._versions = {}, {}  # They hold every activation, which the next run needs room for.
 
     def _add(self, application: Application) -> None:
         if application.parent is None:

@@ -177,6 +177,18 @@ def test_the_file_normalises_and_keeps_names(device, tmp_path):
     assert [*loaded.state_dict()] == ["1.weight", "1.bias"]
 
 
+def test_integer_inputs_stay_integers_unless_the_model_needs_floats(tmp_path):
+    class Padded(nn.GRU):
+        def forward(self, x, lengths):
+            return super().forward(x, lengths=lengths)[0]
+
+    x, counts, path = md.randn((3, 5, 2)), md.tensor([5, 0, 2]), tmp_path / "model.onnx"
+    md.onnx.export(path, model := Padded(2, 3, batch_first=True), x[:1], counts[:1])
+    np.testing.assert_allclose(under_runtime(path, x.numpy(), counts.numpy())[0], model(x, counts).numpy(), atol=1e-5)
+    md.onnx.export(path, model := nn.Linear(1, 2), counts[:, None])
+    np.testing.assert_allclose(under_runtime(path, np.array([[7]]))[0], model(md.tensor([[7.0]])).numpy(), atol=1e-5)
+
+
 def overwritten(x):
     y = x * 2
     y.data[:, 0] = 0
