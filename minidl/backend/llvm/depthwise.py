@@ -1,7 +1,8 @@
 """Convolutions in which each channel is its own group. Vectors lie along the channels.
 
-A task copies some rows of some channels into its room, with their padding. All three roles are then
-out[i] = the sum over j of room[outputs[i] + terms[j]] * factor[j], where one index counts pixels and the other taps.
+All three roles are out[i] = the sum over j of padded[outputs[i] + terms[j]] * factor[j], where one index counts pixels
+and the other taps. A table says where each padded pixel lies. A task looks it up there, or, if it will read each many
+times, first copies the rows that it needs into its room.
 """
 
 import functools
@@ -22,8 +23,8 @@ from minidl.backend.llvm.jobs import Job, Machine, Range, Task, evenly, pieces, 
 from minidl.backend.llvm.nests import LANES
 from minidl.backend.llvm.products import formula_jobs, offsets
 
-_CHANNELS = 96
-_ROOM_ELEMENTS = 2**15
+_CHANNELS = 96  # Of a task that copies. Others take twice as many.
+_CACHED_ELEMENTS, _ROOM_ELEMENTS = 2**13, 2**15  # What the first cache holds, and what is worth copying at once.
 _TILE = 9  # Sums in flight: enough to hide their latency, and all the taps of the commonest window.
 
 
@@ -62,17 +63,26 @@ def depthwise_jobs(call: Convolution, machine: Machine, fused: Fused | None = No
         before = tuple(span - margin for span, margin in zip(spans, call.padding))
     sizes = result.shape[2:]
     padded = tuple((size - 1) * step + span + 1 for size, step, span in zip(sizes, steps, spans))
-    reach = sum(span * stride for span, stride in zip(spans, layout.dense_strides(padded))) + 1
-    across = evenly(channels, min(_CHANNELS, _ROOM_ELEMENTS // reach), LANES)
-    strides = [stride * across for stride in layout.dense_strides(padded)]
+    lanes = min(machine.vector_bytes // x.dtype.itemsize * (2 if machine.vector_bytes == 16 else 1), LANES)
+    # A tile's vectors share the look-ups, which needs wide registers and many of them.
+    vectors = next((count for count in (3, 2) if channels % (count * lanes) == 0), 0)
+    copies = machine.vector_bytes < 64 or not vectors or math.prod(window) > _TILE * math.prod(call.stride)
+    if copies:
+        reach = sum(span * stride for span, stride in zip(spans, layout.dense_strides(padded))) + 1
+        across, vectors = evenly(channels, min(_CHANNELS, _ROOM_ELEMENTS // reach), LANES), 1
+    else:
+        across = evenly(channels, 2 * _CHANNELS, math.lcm(vectors * lanes, LANES))
+    strides = [stride * (across if copies else 1) for stride in layout.dense_strides(padded)]
     pixels = offsets(tuple((size, step * stride) for size, step, stride in zip(sizes, steps, strides)))
     taps = offsets(tuple((size, gap * stride) for size, gap, stride in zip(window, call.dilation, strides)))
-    # The rows that two tasks both copy must stay a small share.
-    down = evenly(
-        len(pixels), len(pixels) * max(_ROOM_ELEMENTS, 4 * int(taps[-1])) // (int(pixels[-1]) + across), _TILE
-    )
+    if copies:  # The rows that two tasks both copy must stay a small share.
+        down = len(pixels) * max(_ROOM_ELEMENTS, 4 * int(taps[-1])) // (int(pixels[-1]) + across)
+    else:  # Tasks that sum each leave a part to be added up.
+        sums = call.role == "weight" or (fused and fused.epilogue.reduces)
+        down = (_ROOM_ELEMENTS if sums else _CACHED_ELEMENTS) // across
+    down = evenly(len(pixels), down, _TILE)
     blocks, starts = pieces(len(pixels), down), np.arange(0, len(pixels), down)
-    held = int((pixels[np.minimum(starts + down, len(pixels)) - 1] - pixels[starts]).max() + taps[-1]) + across
+    held = int((pixels[np.minimum(starts + down, len(pixels)) - 1] - pixels[starts]).max() + taps[-1] + across) * copies
     by_taps = w.restride((1, len(taps), channels), (0, 1, len(taps)))
     if call.role == "weight":
         factor, result = y, temporary(w, (batch * blocks, len(taps), channels))
@@ -86,8 +96,7 @@ def depthwise_jobs(call: Convolution, machine: Machine, fused: Fused | None = No
         *(image, math.prod(image.shape[1:]), sources, pixels, taps, len(taps), factor, result),
         *(len(pixels), blocks, channels, across, held, epilogue.pitch),
     )
-    lanes = min(machine.vector_bytes // x.dtype.itemsize * (2 if machine.vector_bytes == 16 else 1), LANES)
-    source = _driver(x.dtype, lanes, call.role == "weight", channels % lanes > 0)
+    source = _driver(x.dtype, lanes, vectors, copies, call.role == "weight", channels % lanes > 0)
     room = (held + down * epilogue.pitch) * x.dtype.itemsize
     cycles = down * across * (len(taps) + 8) / lanes + epilogue.cycles
     yield Job(source, [*words, *epilogue.words], (batch, len(pixels), channels), (1, down, across), cycles, room)
@@ -106,7 +115,7 @@ def _sources(sizes: layout.Shape, channels: int, *axes: layout.Shape) -> np.ndar
 
 
 @functools.cache
-def _driver(dtype: DType, lanes: int, for_weight: bool, ragged: bool) -> str:
+def _driver(dtype: DType, lanes: int, vectors: int, copies: bool, for_weight: bool, ragged: bool) -> str:
     task = Task()
     words = _Words(*(task.words[number] for number in range(len(_Words._fields))))
     sample, pixels, channels = map(task.range, range(3))
@@ -117,13 +126,14 @@ def _driver(dtype: DType, lanes: int, for_weight: bool, ragged: bool) -> str:
     def mask(channel: Any) -> Any:
         return task.first_lanes(channels.stop - channel, lanes) if ragged else None
 
-    with task.loop(first // words.across, end // words.across + 1) as pixel:
-        source, target = words.sources.pointer()[pixel], padded + pixel * words.across
-        with task.when(source >= 0), task.loop(channels.start, channels.stop, lanes) as channel:
-            (image + source + (channel + 8 * words.channels)).prefetch()
-            (target + channel).store((image + source + channel).load(lanes, mask(channel)))
-        with task.when(source < 0), task.loop(channels.start, channels.stop, lanes) as channel:
-            (target + channel).store(task.constant(0, dtype, lanes))
+    if copies:
+        with task.loop(first // words.across, end // words.across + 1) as pixel:
+            source, target = words.sources.pointer()[pixel], padded + pixel * words.across
+            with task.when(source >= 0), task.loop(channels.start, channels.stop, lanes) as channel:
+                (image + source + (channel + 8 * words.channels)).prefetch()
+                (target + channel).store((image + source + channel).load(lanes, mask(channel)))
+            with task.when(source < 0), task.loop(channels.start, channels.stop, lanes) as channel:
+                (target + channel).store(task.constant(0, dtype, lanes))
 
     earlier, part = sample.start * words.pixel_count, sample.start * words.blocks + pixels.number
     rows = Range(earlier + pixels.start, earlier + pixels.stop, part)
@@ -137,17 +147,24 @@ def _driver(dtype: DType, lanes: int, for_weight: bool, ragged: bool) -> str:
         result = where(words.pitch > 0, unstored.address, result.address).pointer(dtype)
         pitch = where(words.pitch > 0, words.pitch, pitch)
         target = result + earlier * pitch
+    steps = range(0, vectors * lanes, lanes)
     with task.loop(*outputs[1:], _TILE) as top:
         tile = [least(top + row, outputs[2] - 1) for row in range(_TILE)]  # The last may be done several times.
-        windows = [padded + outputs[0][row] for row in tile]
-        with task.loop(channels.start, channels.stop, lanes) as channel:
-            totals = [Variable(task.constant(0, dtype, lanes)) for _ in tile]
+        windows = [(padded if copies else words.sources.pointer()) + outputs[0][row] for row in tile]
+        with task.loop(channels.start, channels.stop, vectors * lanes) as channel:
+            totals = [[Variable(task.constant(0, dtype, lanes)) for _ in steps] for _ in tile]
             with task.loop(*terms[1:]) as term:
-                offset = terms[0][term] + channel
-                weight = (factor + (term * words.channels + channel)).load(lanes, mask(channel))
-                for total, window in zip(totals, windows):
-                    total.set(multiply_add((window + offset).load(lanes), weight, total.get()))
-            for total, row in zip(totals, tile):
-                (target + (row * pitch + channel)).store(total.get(), mask(channel))
+                offset, line = terms[0][term], factor + (term * words.channels + channel)
+                weights = [(line + step).load(lanes, mask(channel)) for step in steps]
+                for sums, window in zip(totals, windows):
+                    if copies:
+                        place = window + (offset + channel)
+                    else:
+                        place = (image + channel + window[offset]).or_zeros(window[offset] >= 0)
+                    for total, step, weight in zip(sums, steps, weights):
+                        total.set(multiply_add((place + step).load(lanes), weight, total.get()))
+            for sums, row in zip(totals, tile):
+                for total, step in zip(sums, steps):
+                    (target + (row * pitch + channel + step)).store(total.get(), mask(channel))
     run_epilogue(task, task.words + len(words), result.address, rows, channels)
     return task.source()

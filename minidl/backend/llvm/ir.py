@@ -194,6 +194,13 @@ class Pointer:
         """The same place, seen as elements of another type."""
         return Pointer(self.function, self.name, dtype)
 
+    def or_zeros(self, exists: Register) -> Pointer:
+        """This place, or else 512 bytes of zeros. That needs no branch, nor masks, which only some processors have."""
+        self.function.globals["@zeros = private constant [64 x i64] zeroinitializer, align 64"] = None
+        return Pointer(
+            self.function, self.function.emit(f"select {exists}, {self}, ptr @zeros", int64).name, self.dtype
+        )
+
     @property
     def address(self) -> Register:
         """The place as a number."""

@@ -93,10 +93,7 @@ class _Renderer:
         place, guard = self.place(access), self.value(access.guard) if access.guard else None
         alone = not access.vector and access.offset.lanes == 1
         if guard is not None and place.lanes == 1 and (alone or guard.lanes == 1):
-            # Reading zeros from elsewhere needs neither a branch nor a mask, which only some processors have.
-            self.task.globals["@zeros = private constant [64 x i64] zeroinitializer, align 64"] = None
-            chosen = self.task.emit(f"select {guard.fold('or')}, {place}, ptr @zeros", int64)
-            place = Pointer(self.task, chosen.name, place.dtype)
+            place = place.or_zeros(guard.fold("or"))
             if alone:
                 return where(guard, place.load(), 0)
             guard = None
