@@ -18,7 +18,7 @@ from minidl.backend.llvm.ir import Variable, least, where
 from minidl.backend.llvm.jobs import Job, Machine, Task, evenly, pieces, temporary
 from minidl.backend.llvm.kernels import kernel_jobs
 from minidl.backend.llvm.nests import LANES
-from minidl.backend.llvm.tiles import LOOK_AHEAD, multiply_tile, pack_panels
+from minidl.backend.llvm.tiles import LOOK_AHEAD, multiply_thin, multiply_tile, pack_panels
 
 Axes: TypeAlias = tuple[tuple[int, int], ...]  # The sizes and strides of the axes that an index counts through.
 
@@ -28,6 +28,8 @@ _LIMITS = {True: (192, 192 * 384, 192 * 512), False: (128, 128 * 256, 128 * 256)
 _PACK_CYCLES, _READ_CYCLES, _TASK_CYCLES = 0.4, 0.15, 1000  # For an element of b, for one of a, and for any task.
 _STRAGGLING, _SHARING_CYCLES = 0.15, 4000  # The share of a task by which the last thread is late, and what more.
 _LEAST_TERMS, _MOST_PARTS = 512, 48  # Where tasks share a sum.
+_MOST_THIN_TERMS = 2**13  # A longer sum is more exact in blocks.
+_FEW_ROWS = 96
 _ASSUMED_THREADS = 16  # Where the cuts decide the order of a sum.
 
 
@@ -81,10 +83,30 @@ def matmul_jobs(call: Matmul, machine: Machine, fused: Fused | None = None) -> I
         Operand(view, view.element_strides[0], *(((view.shape[n], view.element_strides[n]),) for n in (1, 2)))
         for view in (*call.inputs[:2], call.outputs[0])
     )
-    yield from product_jobs(machine, c.view.shape[0], a, b, c, call.bias, fused)
+    if thin := _thin_job(call, machine):
+        yield thin
+        yield from kernel_jobs(fused.work) if fused else ()
+    else:
+        yield from product_jobs(machine, c.view.shape[0], a, b, c, call.bias, fused)
     if call.sums is not None:
         sums = call.sums.restride((1, *call.sums.shape, 1), (0, *call.sums.element_strides, 0))
         yield from formula_jobs(sum_of, a.view, out=sums, axis=(0, 2))
+
+
+def _thin_job(call: Matmul, machine: Machine) -> Job | None:
+    """For a few rows, such as one sample's. Each element is one task's whole sum, so the cuts decide no bits."""
+    (a, b), c = call.inputs[:2], call.outputs[0]
+    (batch, rows, terms), columns, lanes = a.shape, c.shape[2], machine.vector_bytes // c.dtype.itemsize
+    by_terms = a.element_strides[2] == b.element_strides[1] == 1 and terms >= 4 * LANES
+    by_columns = b.element_strides[2] == 1 and columns >= 4 * LANES
+    if rows > machine.registers // 8 or terms > _MOST_THIN_TERMS or not (by_terms or by_columns):
+        return None
+    shares = min(pieces(machine.threads, batch), pieces(terms * columns, 2**15))
+    across = evenly(columns, min(pieces(columns, shares), 2**13 // rows), LANES)
+    words = [word for view in (a, b, c) for word in (view, *view.element_strides)]
+    words += [0 if call.bias is None else call.bias, terms]
+    source = multiply_thin(c.dtype, lanes, rows, by_terms)
+    return Job(source, words, (batch, columns), (1, across), across * terms * (1 + rows) / lanes)
 
 
 def product_jobs(
@@ -164,10 +186,12 @@ def _tasks(
     lanes = machine.vector_bytes // dtype.itemsize
     height, vectors = _tile(machine, lanes, columns)
     width, (most_columns, panels, _) = vectors * lanes, _LIMITS[machine.vector_bytes == 64]
-    if fused and fused.epilogue.reduces:
+    if fused and fused.epilogue.reduces and rows > _FEW_ROWS:
         machine = machine._replace(threads=_ASSUMED_THREADS)
     tile = height, math.lcm(width, LANES)
     down, across = _block(machine, batch * pieces(terms, share), (rows, columns, share), tile)
+    if fused and fused.epilogue.reduces and rows <= _FEW_ROWS:  # One task sums each column whole.
+        down = evenly(rows, rows, height)
     depth = evenly(share, panels // max(evenly(columns, most_columns), 128), LANES)
     run = run_of(b.columns)
     transposing = run < columns and run % lanes > 0

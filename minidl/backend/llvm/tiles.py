@@ -1,16 +1,18 @@
-"""The two inner functions of every product: packing the second factor into panels, and multiplying a register tile.
+"""The inner functions of products: packing the second factor into panels, and multiplying a register tile.
 
 Elements are found through tables of offsets, one for each of the product's axes, so these serve matrices in any
 layout, and the windows of a convolution.
 """
 
 import functools
+from collections.abc import Iterator
 
 from minidl.backend.core.dtypes import DType
 from minidl.backend.llvm.ir import Function, Register, Variable, least, multiply_add
-from minidl.backend.llvm.jobs import pieces
+from minidl.backend.llvm.jobs import Task, pieces
 
 LOOK_AHEAD = 16  # How far past their ends the tables are read, to fetch elements before they are needed.
+_THIN_TILE = 4  # The lines of b that a thin product reads side by side.
 
 
 @functools.cache
@@ -45,6 +47,66 @@ def multiply_tile(dtype: DType, lanes: int, rows: int, vectors: int, ragged: boo
         for vector, total in enumerate(row):
             (c.pointer(dtype) + target + vector * lanes).store(total.get(), masks[vector])
     return function.source()
+
+
+@functools.cache
+def multiply_thin(dtype: DType, lanes: int, rows: int, by_terms: bool) -> str:
+    """A task of a product with so few `rows` that it reads b where it lies, since packing would take longer.
+
+    The words are a, b and c, each with the strides of its three axes, then the bias or 0, and the number of terms.
+    Vectors lie along b's columns; or `by_terms`, along the terms of both factors.
+    """
+    task = Task()
+    batch, columns = task.range(0).start, task.range(1)
+    a, b, c = (task.words[first].pointer(dtype) + batch * task.words[first + 1] for first in (0, 4, 8))
+    a_row, a_term, b_term, b_column, c_row, bias, terms = (task.words[n] for n in (2, 3, 6, 7, 10, 12, 13))
+    zeros, biases = task.constant(0, dtype, lanes), bias.pointer(dtype)
+
+    def in_vectors(start: Register | int, stop: Register) -> Iterator[tuple[Register, Register | None]]:
+        whole = stop - (stop - start) % lanes
+        with task.loop(start, whole, lanes) as place:
+            yield place, None
+        with task.when(whole < stop):
+            yield whole, task.first_lanes(stop - whole, lanes)
+
+    if by_terms:
+        with task.loop(columns.start, columns.stop, _THIN_TILE) as left:
+            places = [least(left + step, columns.stop - 1) for step in range(_THIN_TILE)]  # The last may repeat.
+            totals = [[Variable(zeros) for _ in range(rows)] for _ in places]
+            for term, mask in in_vectors(0, terms):
+                firsts = [(a + row * a_row + term).load(lanes, mask) for row in range(rows)]
+                for place, sums in zip(places, totals):
+                    second = (b + place * b_column + term).load(lanes, mask)
+                    (b + (place + _THIN_TILE) * b_column + term).prefetch()
+                    for first, total in zip(firsts, sums):
+                        total.set(multiply_add(first, second, total.get()))
+            for place, sums in zip(places, totals):
+                for row, total in enumerate(sums):
+                    c[row * c_row + place] = _added(total.get()) + (biases + place).or_zeros(bias.differs(0)).load()
+        return task.source()
+    for column, mask in in_vectors(columns.start, columns.stop):
+        for row in range(rows):
+            (c + row * c_row + column).store((biases + column).or_zeros(bias.differs(0)).load(lanes, mask), mask)
+    with task.loop(0, terms, _THIN_TILE) as top:  # Each pass over c adds a few lines of b. Past the last come zeros.
+        lines = [(top + step, top + step < terms) for step in range(_THIN_TILE)]
+        elements = [[(a + row * a_row + n * a_term).or_zeros(on).load() for n, on in lines] for row in range(rows)]
+        for column, mask in in_vectors(columns.start, columns.stop):
+            seconds = [(b + n * b_term + column).or_zeros(on).load(lanes, mask) for n, on in lines]
+            for n, _ in lines:
+                (b + (n + _THIN_TILE) * b_term + column).prefetch()
+            for row, firsts in enumerate(elements):
+                part, target = zeros, c + row * c_row + column
+                for first, second in zip(firsts, seconds):
+                    part = multiply_add(first, second, part)
+                target.store(target.load(lanes, mask) + part, mask)
+    return task.source()
+
+
+def _added(vector: Register) -> Register:
+    """The sum of the lanes, half upon half."""
+    for half in (vector.lanes >> shift for shift in range(1, vector.lanes.bit_length())):
+        vector = vector + vector.shuffle(vector, [lane ^ half for lane in range(vector.lanes)])
+    return vector.lane(0)
 
 
 @functools.cache

@@ -34,6 +34,10 @@ def whole(*shape):
         (1, 5, 19, 2701, "bias", "float32"),
         (3, 13, 64, 1100, None, "float32"),
         (1, 13, 43, 70, "bias", "float64"),
+        (1, 1, 1003, 131, "bias", "float32"),
+        (3, 2, 67, 64, None, "float64"),
+        (1, 4, 96, 3, "sums", "float32"),
+        (1, 3, 2, 77, "bias", "float32"),
         (1, 37, 41, 9, "sums", "float16"),
     ],
 )
@@ -69,6 +73,8 @@ def convolutions():
     yield (9, 32, 20, 20), (48, 32, 3, 3), (1, 1, 1, 1)
     yield (2, 16, 9, 9), (32, 16, 1, 1), (2, 0, 1, 1)
     yield (2, 112, 45, 41), (112, 1, 3, 3), (2, 1, 1, 112)
+    yield (2, 240, 31, 19), (240, 1, 3, 3), (2, 1, 1, 240)
+    yield (3, 32, 20, 35), (32, 1, 2, 3), (1, 2, 2, 32)
     yield (2, 20, 7, 7), (20, 1, 7, 7), (1, 3, 1, 20)
     chance = np.random.default_rng(0)
     for number in range(18):
@@ -169,6 +175,20 @@ def test_epilogues_run_inside_their_products_and_agree_with_the_interpreter(each
         np.testing.assert_allclose(one, other, atol=2e-5 * abs(other).max())
 
 
+@pytest.mark.parametrize("batch", [1, 7])
+def test_epilogues_of_few_rows_and_of_uncopied_windows_are_exact(batch, each_processor):
+    def step(x, window, mix, last):
+        y = F.conv2d(x, window, None, 1, 1, 1, 96)
+        spread = F.conv2d(F.relu(F.conv2d(y, window, None, 2, 1, 1, 96) - 1), mix)
+        return y.sum((0, 2, 3)), F.relu(F.linear(F.relu(spread).max((2, 3)), last)), spread.sum((0, 2, 3))
+
+    values = [whole(batch, 96, 15, 15), whole(96, 1, 3, 3), whole(80, 96, 1, 1), whole(33, 80)]
+    found = md.compile(step)(*map(md.tensor, values))
+    with mock.patch.object(choice, "mode", "numpy"):
+        for one, exact in zip(found, step(*map(md.tensor, values)), strict=True):
+            np.testing.assert_array_equal(one.numpy(), exact.numpy())
+
+
 def test_an_epilogue_sees_a_16_bit_product_rounded(natively):
     x, w = whole(37, 600) + 2, whole(600, 24) + 1
     step = md.compile(lambda x, w: md.cumsum((x @ w).astype("float32") + 0.25, 0))
@@ -192,7 +212,7 @@ def test_any_number_of_threads_gives_the_same_bits(natively, use_machine):
     def bits(threads):
         use_machine(threads=threads)
         x = md.tensor(np.random.default_rng(0).standard_normal((300, 3000), np.float32))
-        eager = [x @ x.T, x.T[:500] @ x, x.sum(), x.var(0), F.softmax(x, 0)]
+        eager = [x @ x.T, x.T[:500] @ x, x[:2] @ x.T, x[:1, :300] @ x, x.sum(), x.var(0), F.softmax(x, 0)]
         return [one.tobytes() for one in (*compiled_results()[0], *(one.numpy() for one in eager))]
 
     assert bits(1) == bits(2) == bits(7)
