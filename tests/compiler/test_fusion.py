@@ -240,3 +240,21 @@ def test_the_gradient_of_the_scores_takes_their_memory(device):
     (compiled := md.compile(function))(x)
     planned, unshared = map(float, re.findall(r"([\d.]+) MiB", compiled.explain()))
     assert (unshared - planned) * 2**20 > 0.99 * 256 * 4001 * 4
+
+
+@pytest.mark.parametrize("term", [lambda x: x.T @ x, lambda x: x.sum(0)], ids=["product", "sum"])
+def test_terms_that_are_added_to_lasting_state_one_by_one_stay_apart(device, term):
+    def step(xs):
+        nonlocal state
+        seen = []
+        for x in xs:
+            state += term(x)
+            seen.append(state * 2)
+            state *= 0.5
+        return md.stack(seen)
+
+    xs, results = [md.arange(n, n + 12.0).reshape(3, 4) for n in range(4)], []
+    for run in (step, md.compile(step)):
+        state = md.zeros(term(xs[0]).shape)
+        results.append((run(xs).tolist(), state.tolist()))
+    assert results[0] == results[1]

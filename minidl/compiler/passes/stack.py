@@ -80,7 +80,8 @@ def stack_terms(trace: Trace) -> None:
 
 def _sums_of_terms(trace: Trace, uses: Uses) -> list[list[int]]:
     """The places of like terms that only additions join, and whose factors last until the last of them."""
-    totals: dict[Buffer, Buffer] = {}  # The sum in which a buffer ends up, and nowhere else.
+    # The last addition of the sum in which a buffer ends up, and nowhere else. Several sums may write one buffer.
+    totals: dict[Buffer, int] = {}
     found: dict[Any, list[int]] = defaultdict(list)
     for place, item in reversed(list(enumerate(trace.items))):
         result, factors = item.outputs[0], _factors(item)
@@ -93,7 +94,7 @@ def _sums_of_terms(trace: Trace, uses: Uses) -> list[list[int]]:
                 places.append(place)
         for addend in _addends(item):
             if trace.is_temporary(addend) and len(uses.writers[addend]) == 1 and uses.readers[addend] == [place]:
-                totals[addend] = totals.get(result.buffer, result.buffer)
+                totals[addend] = totals.get(result.buffer, place)
     return [places[::-1] for places in found.values()]
 
 
