@@ -1,18 +1,36 @@
-"""Elementary functions on vectors. Those of float32 are polynomials, and the others call the C library lane by lane.
+"""Elementary functions on vectors. Most are polynomials, and the others call the C library lane by lane.
 
-The coefficients are minimax fits, lowest power first. Clamps are written so that a NaN passes through them.
+The coefficients, lowest power first, are minimax fits for float32 and Taylor's for float64.
+Clamps are written so that a NaN passes through them.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from minidl.backend.core.dtypes import float32, float64, int32, int64
+import numpy as np
+
+from minidl.backend.core.dtypes import DType, float32, float64, int32, int64
 from minidl.backend.llvm.ir import Register, Variable, alike, intrinsic, least, most, multiply_add, where
 
-_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # Any exponent times the first is exact.
-_ROUNDER = 1.5 * 2**23  # Adding it leaves a whole number, in the lowest bits.
-# (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2.
-_EXP = (0.5, 0.1666654286, 0.04166628164, 0.008366601735, 0.001394647859)
+
+class _Format(NamedTuple):
+    """What exp and log need to know of a type of float."""
+
+    integer: DType  # Of the same size.
+    fraction: int  # Its bits.
+    bias: int
+    ln2: tuple[float, float]  # In two parts. Any exponent times the first is exact.
+    limits: tuple[float, float]  # Beyond these, exp is 0 or infinite.
+    exp: Sequence[float]  # (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2.
+
+
+_EXP32 = (0.5, 0.1666654286, 0.04166628164, 0.008366601735, 0.001394647859)
+_EXP64 = [1 / math.factorial(power) for power in range(2, 14)]
+_FORMATS = {
+    float32: _Format(int32, 23, 127, (0.693359375, math.log(2) - 0.693359375), (-104, 89), _EXP32),
+    float64: _Format(int64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10), (-746, 710), _EXP64),
+}
 # (ln(1 + f) - f + f^2 / 2) / f^3 for 1 + f between the roots of 1/2 and 2.
 _LOG = (0.3333331673, -0.2500081043, 0.2000228608, -0.1662455314, 0.1418119611, -0.1312876763, 0.128816224, -0.07859546)
 # erf(x) / x - 1 in x^2 up to 1, and ln(erfc(1 + t)) up to 3.
@@ -36,6 +54,14 @@ def from_library(name: str, *arguments: Register) -> Register:
     return places[0].load(first.lanes)
 
 
+def _unless(rare: Register, value: Register, name: str, *arguments: Register) -> Register:
+    """`value`, but in the `rare` lanes the library's function."""
+    result = Variable(value)
+    with value.function.when(rare.fold("or")):
+        result.set(where(rare, from_library(name, *arguments), value))
+    return result.get()
+
+
 def _for_float32(formula: Callable[[Register], Register]) -> Callable[[Register], Register]:
     return lambda x: formula(x) if x.dtype == float32 else from_library(formula.__name__, x)
 
@@ -47,23 +73,31 @@ def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     return total
 
 
+def _bits(number: float, dtype: DType) -> int:
+    return int(np.array(number, dtype).view(_FORMATS[dtype].integer))
+
+
 def _exp_parts(x: Register) -> tuple[Register, Register]:
     """The integer n and the float e with exp(x) = 2^n (1 + e)."""
-    shifted = multiply_add(x, 1 / math.log(2), _ROUNDER)
-    whole = shifted - _ROUNDER
-    rest = multiply_add(whole, -_LN2_LOW, multiply_add(whole, -_LN2_HIGH, x))
-    return shifted.bits_as(int32) - 0x4B400000, multiply_add(rest * rest, _polynomial(rest, _EXP), rest)
+    own = _FORMATS[x.dtype]
+    rounder = 1.5 * 2**own.fraction  # Adding it leaves a whole number, in the lowest bits.
+    shifted = multiply_add(x, 1 / math.log(2), rounder)
+    whole = shifted - rounder
+    rest = multiply_add(whole, -own.ln2[1], multiply_add(whole, -own.ln2[0], x))
+    excess = multiply_add(rest * rest, _polynomial(rest, own.exp), rest)
+    return shifted.bits_as(own.integer) - _bits(rounder, x.dtype), excess
 
 
 def _two_to(exponent: Register) -> Register:
-    return ((exponent + 127) << 23).bits_as(float32)
+    dtype = float32 if exponent.dtype == int32 else float64
+    return ((exponent + _FORMATS[dtype].bias) << _FORMATS[dtype].fraction).bits_as(dtype)
 
 
-@_for_float32
 def exp(x: Register) -> Register:
     """In two steps of scaling, which reach the subnormal numbers and infinity."""
-    vanishes = x < -104  # Underflowing to 0 would be slow on some processors.
-    exponent, excess = _exp_parts(where(vanishes, 0, least(89, x)))
+    low, high = _FORMATS[x.dtype].limits
+    vanishes = x < low  # Underflowing to 0 would be slow on some processors.
+    exponent, excess = _exp_parts(where(vanishes, 0, least(high, x)))
     half = exponent >> 1
     return where(vanishes, 0, (excess + 1) * _two_to(half) * _two_to(exponent - half))
 
@@ -77,42 +111,64 @@ def fast_exp(x: Register) -> Register:
     return where(vanishes, 0, multiply_add(excess, 2, 2) * _two_to(exponent - 1))
 
 
-@_for_float32
 def expm1(x: Register) -> Register:
     """With half of the power of two, which cannot overflow."""
-    exponent, excess = _exp_parts(most(-20, least(89, x)))
+    own = _FORMATS[x.dtype]
+    exponent, excess = _exp_parts(most(-own.fraction, least(own.limits[1], x)))
     scale = _two_to(exponent - 1)
-    return where(abs(x) < 2**-25, x, multiply_add(scale, excess, scale - 0.5) * 2)
+    return where(abs(x) < 2 ** -(own.fraction + 2), x, multiply_add(scale, excess, scale - 0.5) * 2)
 
 
-@_for_float32
 def tanh(x: Register) -> Register:
     """From expm1(2 |x|), which loses nothing near 0."""
-    exponent, excess = _exp_parts(least(10, abs(x)) * 2)
+    exponent, excess = _exp_parts(least(2.5 * x.dtype.itemsize, abs(x)) * 2)  # From there on it rounds to 1.
     scale = _two_to(exponent)
     rise = multiply_add(scale, excess, scale - 1)
     return intrinsic("copysign", rise / (rise + 2), x)
 
 
-@_for_float32
 def log(x: Register) -> Register:
     """x = 2^n (1 + f), with 1 + f as near to 1 as it can be."""
-    tiny = x < 2.0**-126
-    bits = where(tiny, x * 2.0**23, x).bits_as(int32)
-    exponent = (bits - 0x3F3504F3) >> 23  # The bits of the root of 1/2.
-    f = (bits - (exponent << 23)).bits_as(float32) - 1
-    whole = where(tiny, exponent - 23, exponent).to(float32)
-    small = multiply_add(f * f, _polynomial(f, (-0.5, *_LOG)), whole * _LN2_LOW)
-    result = where(x < math.inf, multiply_add(whole, _LN2_HIGH, f + small), x)
+    own = _FORMATS[x.dtype]
+    tiny = x < 2.0 ** (1 - own.bias)
+    bits = where(tiny, x * 2.0**own.fraction, x).bits_as(own.integer)
+    exponent = (bits - _bits(0.5**0.5, x.dtype)) >> own.fraction
+    f = (bits - (exponent << own.fraction)).bits_as(x.dtype) - 1
+    whole = where(tiny, exponent - own.fraction, exponent).to(int32).to(x.dtype)
+    if x.dtype == float32:
+        small = multiply_add(f * f, _polynomial(f, (-0.5, *_LOG)), whole * own.ln2[1])
+    else:  # ln(1 + f) = 2 artanh(s), and 2 s = f - f s.
+        s = f / (f + 2)
+        series = s * s * _polynomial(s * s, [2 / odd for odd in range(3, 23, 2)])
+        small = multiply_add(s, series - f, whole * own.ln2[1])
+    result = where(x < math.inf, multiply_add(whole, own.ln2[0], f + small), x)
     return where(x < 0, math.nan, where(x.equals(0), -math.inf, result))
 
 
-@_for_float32
 def log1p(x: Register) -> Register:
     """The logarithm of the rounded sum, corrected for that rounding."""
-    total = x + 1
-    correction = where((total > 0) & (total < 2**24), (x - (total - 1)) / total, 0)
+    total, whole = x + 1, 2 ** (_FORMATS[x.dtype].fraction + 1)
+    correction = where((total > 0) & (total < whole), (x - (total - 1)) / total, 0)
     return where(x.equals(0), x, log(total) + correction)
+
+
+def power(base: Register, exponent: Register) -> Register:
+    """exp(exponent * log(base)) in float64 is exact enough for float32. The library settles signs and odd cases."""
+    if base.dtype != float32:
+        return from_library("pow", base, exponent)
+    base, exponent = alike(base, exponent)
+    value = exp(log(base.to(float64)) * exponent.to(float64)).to(float32)
+    return _unless(value.differs(value) | (base.bits_as(int32) < 0), value, "pow", base, exponent)
+
+
+def fmod(a: Register, b: Register) -> Register:
+    """In float64, the remainder of two float32 is exact while their quotient is small."""
+    if a.dtype != float32:
+        return from_library("fmod", a, b)
+    a, b = alike(a, b)
+    whole = intrinsic("trunc", a.to(float64) / b.to(float64))
+    value = intrinsic("copysign", (a.to(float64) - whole * b.to(float64)).to(float32), a)
+    return _unless(value.differs(value) | (abs(whole) >= 2**24), value, "fmod", a, b)
 
 
 @_for_float32
@@ -131,11 +187,7 @@ def _wave(name: str, x: Register, phase: float) -> Register:
     rest = multiply_add(turns - phase, -1.2246467991473532e-16, multiply_add(turns - phase, -math.pi, wide))
     value = rest * _polynomial(rest * rest, _SIN)
     sign = (turns + 1.5 * 2**52).bits_as(int64) << 63
-    result = Variable((value.bits_as(int64) ^ sign).bits_as(float64).to(float32))
-    huge = abs(x) > 2**24
-    with x.function.when(huge.fold("or")):
-        result.set(where(huge, from_library(name, x), result.get()))
-    return result.get()
+    return _unless(abs(x) > 2**24, (value.bits_as(int64) ^ sign).bits_as(float64).to(float32), name, x)
 
 
 @_for_float32

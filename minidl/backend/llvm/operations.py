@@ -58,7 +58,7 @@ def _minimum(first: Register, second: Register) -> Register:
 def _divide(a: Register, b: Register) -> tuple[Register, Register]:
     """The quotient and the remainder, with Python's signs. An integer divided by 0 gives 0 for both."""
     if a.dtype.kind == "f":
-        rest = from_library("fmod", a, b)
+        rest = elementary.fmod(a, b)
         quotient = where(b.equals(0), a / b, intrinsic("rint", (a - rest) / b))
     elif b.number is not None and b.number > 0 and b.number & (b.number - 1) == 0:
         return a >> (b.number.bit_length() - 1), a & (b.number - 1)
@@ -72,7 +72,7 @@ def _divide(a: Register, b: Register) -> tuple[Register, Register]:
 
 def _power(base: Register, exponent: Register) -> Register:
     if base.dtype.kind == "f":
-        return from_library("pow", base, exponent) if exponent.number != 2 else base * base
+        return elementary.power(base, exponent) if exponent.number != 2 else base * base
     base, exponent = alike(base, exponent)
     one = base.function.constant(1, base.dtype, base.lanes)
     result, square, left = Variable(one), Variable(base), Variable(abs(exponent.to(int64)).to(UINT64))

@@ -59,6 +59,18 @@ def test_random_programs_compiled_to_machine_code_equal_interpreted_eager_ones(s
     programs.check(seed)
 
 
+def assert_rounded(found, name, arguments, most_error):
+    """`found` is a primitive's exact value within so many units of the last place, with its NaNs and signed zeros."""
+    with np.errstate(all="ignore"):
+        wide = [one.astype(np.float64 if one.itemsize == 4 else np.longdouble) for one in arguments]
+        exact = (scipy.special.expit if name == "sigmoid" else PRIMITIVES[name].numpy)(*wide)
+        rounded = exact.astype(found.dtype)
+    finite, zero = np.isfinite(rounded), (arguments[0] == 0) & ~np.isnan(rounded)
+    np.testing.assert_array_equal(found[~finite], rounded[~finite])
+    np.testing.assert_array_equal(np.signbit(found[zero]), np.signbit(rounded[zero]))
+    assert (abs(found[finite] - exact[finite]) / np.spacing(abs(rounded[finite]))).max() <= most_error
+
+
 @pytest.mark.parametrize(
     ("name", "most_error"),
     [
@@ -69,15 +81,33 @@ def test_random_programs_compiled_to_machine_code_equal_interpreted_eager_ones(s
 def test_elementary_functions_are_within_a_few_units_of_the_last_place(name, most_error, natively):
     everywhere = np.arange(0, 2**32, 20011, np.int64).astype(np.uint32).view(np.float32)
     x = np.concatenate([everywhere, np.linspace(-110, 110, 10**5), 2 * normal(10**5), cases.SPECIAL], dtype=np.float32)
-    found = compute(lambda x: apply_primitive(name, (x,)), from_host(x, cpu)).get()
+    x = x[~np.isfinite(x) | (x > -88)] if name == "sigmoid" else x  # Below that it is 0, as in NumPy.
+    assert_rounded(compute(lambda x: apply_primitive(name, (x,)), from_host(x, cpu)).get(), name, [x], most_error)
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant <= 52, reason="there is no wider float to compare with")
+@pytest.mark.parametrize(
+    ("name", "most_error"), [("exp", 1.5), ("expm1", 2), ("log", 1.5), ("log1p", 2), ("tanh", 3), ("softplus", 3)]
+)
+def test_elementary_functions_of_float64_are_as_close(name, most_error, each_processor):
+    everywhere = np.random.default_rng(0).integers(-(2**63), 2**63, 10**5).view(np.float64)
+    x = np.concatenate([everywhere, np.linspace(-750, 750, 10**5), 2 * normal(10**5) / np.float64(3), cases.SPECIAL])
+    assert_rounded(compute(lambda x: apply_primitive(name, (x,)), from_host(x, cpu)).get(), name, [x], most_error)
+
+
+def test_a_power_of_float32_is_all_but_correctly_rounded(each_processor):
+    special = np.array([*cases.SPECIAL, 1, -1, 3, -3, 0.5, -2, 1e-45, 1 + 2**-23], np.float32)
+    pairs = [np.meshgrid(special, special), (abs(normal(10**5)), 30 * normal(1, 10**5)), (normal(99), np.arange(99))]
+    base, exponent = (np.concatenate([one.ravel() for one in side], dtype=np.float32) for side in zip(*pairs))
+    assert_rounded((md.tensor(base) ** md.tensor(exponent)).numpy(), "power", [base, exponent], 0.51)
+
+
+def test_a_remainder_of_float32_is_numpys(each_processor):
+    pairs = [np.meshgrid(cases.SPECIAL, cases.SPECIAL), (normal(10**5) ** 9, normal(1, 10**5) ** 3)]
+    pairs += [(np.arange(-999, 999, dtype=np.float32) * np.float32(0.3), np.full(1998, 0.3))]
+    a, b = (np.concatenate([one.ravel() for one in side], dtype=np.float32) for side in zip(*pairs))
     with np.errstate(all="ignore"):
-        exact = (scipy.special.expit if name == "sigmoid" else PRIMITIVES[name].numpy)(x.astype(np.float64))
-        rounded = exact.astype(np.float32)
-    finite = np.isfinite(rounded)
-    np.testing.assert_array_equal(found[~finite], rounded[~finite])
-    np.testing.assert_array_equal(np.signbit(found[x == 0]), np.signbit(rounded[x == 0]))
-    kept = finite & (x > -88) if name == "sigmoid" else finite  # Below that it is 0, as in NumPy.
-    assert (abs(found[kept] - exact[kept]) / np.spacing(abs(rounded[kept]))).max() <= most_error
+        np.testing.assert_array_equal((md.tensor(a) % md.tensor(b)).numpy(), a % b)
 
 
 def test_random_values_are_the_interpreters(natively, monkeypatch):
