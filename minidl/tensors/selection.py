@@ -124,14 +124,14 @@ def _keep_winners(grad: Scalar, wins: Scalar) -> Scalar:
     return where(wins, grad, 0)
 
 
-def stable_order(keys: Array) -> Array:
-    """The indices that sort int64 `keys` along their last axis, with equal keys left in order."""
+def stable_order(keys: Array, wanted: int | None = None) -> Array:
+    """The indices that sort int64 `keys` along their last axis, with equal keys left in order; or the first few."""
     device = keys.buffer.device
     order = device.empty(keys.shape, dtypes.int64)
     if keys.size:
         rows = (-1, keys.shape[-1])
-        launch(device, Argsort((arranged(arranged(keys).reshape(rows)),), (arranged(order.reshape(rows)),)))
-    return order
+        launch(device, Argsort((arranged(arranged(keys).reshape(rows)),), (arranged(order.reshape(rows)),), wanted))
+    return order if wanted is None else order[..., :wanted]
 
 
 def running_sums(values: Array, axis: int, *segments: Array) -> Array:

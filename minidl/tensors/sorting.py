@@ -1,5 +1,7 @@
 """Sorting, the largest elements, running sums and products, and random permutations."""
 
+import operator
+
 from minidl.autograd.observing import composite
 from minidl.backend import devices
 from minidl.backend.core import dtypes, layout, random
@@ -31,10 +33,10 @@ def _along(name: str, x: Tensor, axis: int | None) -> tuple[Tensor, int]:
     return (x.flatten(), 0) if axis is None else (x, layout.as_axis(axis, x.ndim))
 
 
-def _order(x: Tensor, axis: int, descending: bool, nan_first: bool = False) -> Array:
+def _order(x: Tensor, axis: int, descending: bool, nan_first: bool = False, wanted: int | None = None) -> Array:
     rows = x.data.swapaxes(axis, -1)
     keys = compute(_sort_key, rows, bool(descending), nan_first, like=layout.dense_strides(rows.shape))
-    return stable_order(keys).swapaxes(axis, -1)
+    return stable_order(keys, wanted).swapaxes(axis, -1)
 
 
 @composite
@@ -59,7 +61,7 @@ def topk(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tenso
     x, axis = _along("topk", x, axis)
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"topk needs k from 0 to {x.shape[axis]} along axis {axis} of {x.shape} but got {k}.")
-    indices = _order(x, axis, largest, nan_first=bool(largest))[(slice(None),) * axis + (slice(k),)].copy()
+    indices = _order(x, axis, largest, nan_first=bool(largest), wanted=operator.index(k)).copy()
     return along_axis(x, indices, axis, unique=True), Tensor(indices)
 
 

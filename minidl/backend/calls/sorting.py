@@ -7,7 +7,12 @@ from minidl.backend.core.call import Call
 
 @dataclass(frozen=True, eq=False)
 class Argsort(Call):
-    """(keys,) -> (order,): the stable ascending order of each row of C-contiguous (rows, n) int64 keys, as int64."""
+    """(keys,) -> (order,): the stable ascending order of each row of C-contiguous (rows, n) int64 keys, as int64.
+
+    If only the first few places of each row are `wanted`, a device may leave the others unwritten.
+    """
+
+    wanted: int | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,53 +4,84 @@ import functools
 from collections.abc import Iterator
 
 from minidl.backend.calls import Argsort, Scan
-from minidl.backend.core.dtypes import DType, float64, is_float
+from minidl.backend.codegen.loops import UINT64
+from minidl.backend.core.dtypes import DType, bool_, float64, int64, is_float
 from minidl.backend.llvm.ir import Pointer, Register, Variable, least, most, where
 from minidl.backend.llvm.jobs import Job, Task, evenly, temporary
 from minidl.backend.llvm.nests import LANES
 
 _TASK_ELEMENTS = 2**12
+_MOST_INSERTED = 48  # Beyond this, moving the larger keys aside takes longer than counting digits.
 
 
 def argsort_jobs(call: Argsort) -> Iterator[Job]:
     """A task sorts whole rows."""
-    (keys,), (rows, length) = call.inputs, call.inputs[0].shape
-    block = evenly(rows, _TASK_ELEMENTS // length)
-    words = [keys, *call.outputs, temporary(keys, (rows, 3, length)), length, (length - 1).bit_length()]
-    yield Job(_merge_sort(), words, (rows,), (block,), 8 * block * length * length.bit_length())
+    rows, length = call.inputs[0].shape
+    block, wanted = evenly(rows, _TASK_ELEMENTS // length), call.wanted or length
+    if wanted <= _MOST_INSERTED:
+        source, last, room = _insertion_sort(), wanted, 8 * wanted
+    else:
+        source, last, room = _radix_sort(), temporary(call.inputs[0], (rows, length)), 0
+    yield Job(source, [*call.operands, length, last], (rows,), (block,), 32 * block * length, room)
 
 
 @functools.cache
-def _merge_sort() -> str:
-    """Runs of doubling length go back and forth between two arrays of keys and two of places. No branch needs a key."""
+def _insertion_sort() -> str:
+    """Keeps the wanted number of smallest keys in order. In a long row, most keys take one comparison."""
     task = Task()
-    length, passes, rows = task.words[3], task.words[4], task.range(0)
-    with task.loop(rows.start, rows.stop) as row:
-        given, order = (task.words[number].pointer() + row * length for number in (0, 1))
-        spare = task.words[2].pointer() + 3 * row * length
+    length, wanted, best = task.words[2], task.words[3], task.room
+    with task.loop(*task.range(0)[:2]) as row, task.loop(0, length) as place:
+        keys, order = (task.words[number].pointer() + row * length for number in (0, 1))
+        key, hole = keys[place], Variable(least(place, wanted - 1))
+        with task.when((place < wanted) | (key < best[most(least(place, wanted) - 1, 0)])):
+            with task.repeat() as until:
+                until(hole.get().equals(0))
+                before = hole.get() - 1
+                until(best[before] <= key)
+                best[before + 1], order[before + 1] = best[before], order[before]
+                hole.set(before)
+            best[hole.get()], order[hole.get()] = key, place
+    return task.source()
 
-        def arrays(left: Register, spare: Pointer = spare, order: Pointer = order) -> list[Pointer]:
-            """The keys and places when so many passes are left."""
-            odd = left & 1
-            return [spare + odd * length, where(odd.equals(0), order.address, (spare + 2 * length).address).pointer()]
 
-        keys, places = arrays(passes)
+@functools.cache
+def _radix_sort() -> str:
+    """Orders the places by eight bits at a time, from the lowest. Bits in which no keys differ are passed over."""
+    task = Task()
+    length, starts = task.words[2], task.stack(int64, 256)
+    with task.loop(*task.range(0)[:2]) as row:
+        keys, order, spare = (task.words[number].pointer() + row * length for number in (0, 1, 3))
+        lowest, differing = Variable(keys[0]), Variable(task.constant(0))
         with task.loop(0, length) as place:
-            keys[place], places[place] = given[place], place
-        with task.loop(0, passes) as number:
-            (keys, places), (new_keys, new_places) = arrays(passes - number), arrays(passes - number - 1)
-            run = task.constant(1) << number
-            with task.loop(0, length, 2 * run) as start:
-                middle, end = least(start + run, length), least(start + 2 * run, length)
-                left, right = Variable(start), Variable(middle)
-                with task.loop(start, end) as place:
-                    first, second = left.get(), right.get()
-                    smaller = keys[least(second, end - 1)] < keys[least(first, end - 1)]
-                    from_right = (first >= middle) | ((second < end) & smaller)
-                    taken = where(from_right, second, first)
-                    new_keys[place], new_places[place] = keys[taken], places[taken]
-                    left.set(first + (~from_right).to(first.dtype))
-                    right.set(second + from_right.to(first.dtype))
+            lowest.set(least(lowest.get(), keys[place]))
+        with task.loop(0, length) as place:  # The differences are unsigned.
+            differing.set(differing.get() | (keys[place] - lowest.get()))
+            order[place] = place
+        ordered = Variable(order.address)
+        with task.repeat() as until:
+            until(differing.get().equals(0))
+            shift = task.call("@llvm.cttz.i64", differing.get(), task.constant(False, bool_))
+            differing.set(differing.get() & ~(task.constant(255) << shift))
+            old, new = ordered.get().pointer(), (order.address ^ spare.address ^ ordered.get()).pointer()
+
+            def start_of(key: Register, lowest: Variable = lowest, shift: Register = shift) -> Pointer:
+                return starts + ((key - lowest.get()).to(UINT64) >> shift & 255)
+
+            with task.loop(0, 256) as digit:
+                starts[digit] = 0
+            with task.loop(0, length) as place:
+                count = start_of(keys[place])
+                count[0] += 1
+            total = Variable(task.constant(0))
+            with task.loop(0, 256) as digit:
+                starts[digit], following = total.get(), total.get() + starts[digit]
+                total.set(following)
+            with task.loop(0, length) as place:
+                start = start_of(keys[taken := old[place]])
+                new[start[0]], start[0] = taken, start[0] + 1
+            ordered.set(new.address)
+        with task.when(ordered.get().differs(order.address)), task.loop(0, length) as place:
+            order[place] = spare[place]
     return task.source()
 
 

@@ -100,8 +100,13 @@ def test_a_convolution_and_its_gradients_equal_pytorchs_on_integers(image, weigh
 
 @pytest.mark.parametrize("length", [1, 2, 37, 64, 5000])
 def test_a_sort_is_stable(length, natively):
-    keys = np.random.default_rng(0).choice([-(2**63), -5, 0, 3, 4, 2**40, 2**63 - 1], (5, length))
-    np.testing.assert_array_equal(stable_order(from_host(keys, cpu)).get(), np.argsort(keys, kind="stable"))
+    chance = np.random.default_rng(0)
+    rows = [chance.choice([-(2**63), -5, 0, 3, 4, 2**40, 2**63 - 1], length), np.zeros(length, np.int64)]
+    rows += [chance.integers(-1, 2**bits, length) << shift for bits, shift in ((7, 0), (12, 29), (62, 1), (2, 60))]
+    keys = np.stack([*rows, -np.arange(length)])
+    for wanted in (None, 1, min(length, 20), min(length, 60)):
+        found = stable_order(from_host(keys, cpu), wanted).get()
+        np.testing.assert_array_equal(found, np.argsort(keys, kind="stable")[:, :wanted])
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((3, 50, 1), "int64"), ((2, 300, 70), "float32"), ((9, 4, 5), "float64")])
