@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import os
 import sys
 import threading
 import time
@@ -33,6 +34,17 @@ _MOST_RECORDINGS, _MOST_BYTES = 512, 2**28  # The bytes are those that the lates
 _BYTES_PER_WORK = 2048  # About what a recorded launch takes of the host's memory.
 _PATIENCE, _PATIENCE_WITH_SHAPES = 4, 64
 _FREE_AUDITS, _AUDIT_SHARE = 4, 0.01  # After so many, audits on request take at most this share of the time.
+_living: weakref.WeakSet[compile] = weakref.WeakSet()
+
+
+def _unlock_all() -> None:
+    """A thread that was in a call at a fork does not exist in the child, so it would never let go."""
+    for function in _living:
+        function._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_all)
 
 
 class compile:
@@ -63,6 +75,7 @@ class compile:
         self._requests, self._next_request = 0, 0.0
         self._lock = threading.RLock()
         self.recordings = 0
+        _living.add(self)
 
     def __get__(self, instance: Any, owner: type | None = None) -> compile:
         if instance is None or not hasattr(self._function, "__get__"):

@@ -84,6 +84,30 @@ def test_a_forked_child_computes_with_threads_of_its_own(pooled):
     assert process.exitcode == 0
 
 
+@linux_only
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_can_call_a_step_that_another_thread_was_running_at_the_fork(pooled):
+    def child():
+        assert step(x).item() == 2 * x.size
+
+    def held_up(*arguments):
+        if os.getpid() == parent:
+            inside.set()
+            forked.wait(60)
+        run(*arguments)
+
+    step, x, parent, run = md.compile(lambda x: (2 * x).sum()), md.ones((400, 400)), os.getpid(), threads.Pool.run
+    inside, forked = threading.Event(), threading.Event()
+    child()
+    with mock.patch.object(threads.Pool, "run", held_up), ThreadPoolExecutor(1) as other:
+        other.submit(child)
+        inside.wait(60)
+        (process := multiprocessing.get_context("fork").Process(target=child, daemon=True)).start()
+        forked.set()
+    process.join(20)
+    assert process.exitcode == 0
+
+
 def test_a_program_can_limit_its_threads(pooled, monkeypatch):
     monkeypatch.setattr(threads, "limit", threads.limit)
     threads.pool.cache_clear()
