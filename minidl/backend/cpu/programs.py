@@ -5,7 +5,6 @@ from __future__ import annotations
 import array
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from minidl.backend.core.view import Buffer, View
 from minidl.backend.cpu import threads
 from minidl.backend.cpu.compiler import load
 from minidl.backend.cpu.memory import LINE_BYTES, Host, address_of
-from minidl.backend.llvm.jobs import Job, Machine, Nested, pieces
+from minidl.backend.llvm.jobs import Job, Machine, Nested, pieces, with_operands
 from minidl.backend.llvm.lowering import jobs_for
 from minidl.backend.llvm.runtime import JobField
 
@@ -83,10 +82,7 @@ def program_for(work: Work, machine: Machine) -> Program:
             one.moved(new, 0) if isinstance(one, View) else View(new, np.dtype("u1"), (), ())
             for one, new in zip(operands, buffers)
         ]
-        if isinstance(work, Launch):
-            blank: Work = Launch(work.kernel, views)
-        else:
-            blank = replace(work, inputs=tuple(views[: len(work.inputs)]), outputs=tuple(views[len(work.inputs) :]))
+        blank = Launch(work.kernel, views) if isinstance(work, Launch) else with_operands(work, views)
         program = _programs[key, machine] = _assemble(jobs_for(blank, machine), buffers, machine)
         _kept += 2**16 + sum(table.nbytes for table in program.tables if isinstance(table, np.ndarray))
     return program

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from minidl.backend.calls import Attention, AttentionGradient, Matmul
@@ -15,7 +14,7 @@ from minidl.backend.core.operators import add, multiply
 from minidl.backend.core.scalar import Scalar
 from minidl.backend.core.view import Buffer
 from minidl.backend.llvm import runtime
-from minidl.backend.llvm.jobs import Job, Nested, Task, evenly, temporary
+from minidl.backend.llvm.jobs import Job, Nested, Task, evenly, temporary, with_operands
 from minidl.backend.llvm.runtime import JobField
 
 _BLOCK_SCORES, _LEAST_QUERIES, _MOST_QUERIES = 2**15, 48, 128
@@ -37,23 +36,18 @@ def attention_jobs(call: Attention, jobs_for: Callable[[Work, bool], Iterator[Jo
     ]
     firsts: list[Any] = [view[:1, : max(view.shape[1] // groups, 1)] for view in call.operands]  # type: ignore[index]
     works = _gradient if isinstance(call, AttentionGradient) else _forward
-
-    def on(views: list[Any]) -> Attention:
-        return replace(call, inputs=tuple(views[: len(call.inputs)]), outputs=tuple(views[len(call.inputs) :]))
-
     if batch * groups < _LEAST_TASKS:
         for sample, group in itertools.product(range(batch), range(groups)):
             shifts = [sample * between + group * beside for between, beside in steps]
-            own = on([view.restride(view.shape, view.element_strides, shift) for view, shift in zip(firsts, shifts)])
-            yield from [
-                job for work in works(own, blocks) for job in jobs_for(work, False)
-            ]  # Once all spares are sized.
+            own = [view.restride(view.shape, view.element_strides, shift) for view, shift in zip(firsts, shifts)]
+            for work in list(works(with_operands(call, own), blocks)):  # Only the last block settles the spares' sizes.
+                yield from jobs_for(work, False)
         return
     blanks = [view.moved(Buffer(call.device, 0), 0) for view in firsts]
     moves = [word for view, pair in zip(firsts, steps) for word in (view, *(one * view.dtype.itemsize for one in pair))]
     # The blocks of a gradient add to the same sums, so one task has them all.
     for number, share in enumerate([blocks] if works is _gradient else [[block] for block in blocks]):
-        jobs = [job for work in works(on(blanks), share) for job in jobs_for(work, True)]
+        jobs = [job for work in works(with_operands(call, blanks), share) for job in jobs_for(work, True)]
         words = [runtime.perform(), *moves, Nested(jobs, [view.buffer for view in blanks])]
         cycles = sum(job.cycles * job.tasks for job in jobs)
         yield Job(_driver(len(blanks)), words, (batch, groups), (1, 1), cycles, beside=number > 0)

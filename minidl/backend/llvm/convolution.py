@@ -11,8 +11,9 @@ from minidl.backend.core.layout import Shape
 from minidl.backend.core.scalar import Scalar, TableSymbol
 from minidl.backend.core.view import View
 from minidl.backend.llvm.jobs import Job, Machine, temporary
+from minidl.backend.llvm.kernels import formula_jobs
 from minidl.backend.llvm.nests import LANES
-from minidl.backend.llvm.products import Axes, Operand, formula_jobs, product_jobs, run_of, size_of
+from minidl.backend.llvm.products import Axes, Operand, product_jobs, run_of, size_of
 
 
 def convolution_jobs(call: Convolution, machine: Machine, fused: Fused | None = None) -> Iterator[Job]:

@@ -20,8 +20,9 @@ from minidl.backend.core.reductions import sum_of
 from minidl.backend.llvm.epilogues import epilogue_for, run_epilogue
 from minidl.backend.llvm.ir import Variable, least, multiply_add, where
 from minidl.backend.llvm.jobs import Job, Machine, Range, Task, evenly, pieces, temporary
+from minidl.backend.llvm.kernels import formula_jobs
 from minidl.backend.llvm.nests import LANES
-from minidl.backend.llvm.products import formula_jobs, offsets
+from minidl.backend.llvm.products import offsets
 
 _CHANNELS = 96  # Of a task that copies. Others take twice as many.
 _CACHED_ELEMENTS, _ROOM_ELEMENTS = 2**13, 2**15  # What the first cache holds, and what is worth copying at once.
@@ -117,7 +118,7 @@ def _sources(sizes: layout.Shape, channels: int, *axes: layout.Shape) -> np.ndar
 @functools.cache
 def _driver(dtype: DType, lanes: int, vectors: int, copies: bool, for_weight: bool, ragged: bool) -> str:
     task = Task()
-    words = _Words(*(task.words[number] for number in range(len(_Words._fields))))
+    words = task.named_words(_Words)
     sample, pixels, channels = map(task.range, range(3))
     starts, taps, room = words.pixels.pointer(), words.taps.pointer(), task.room.of(dtype)
     first, end = starts[pixels.start], starts[pixels.stop - 1] + taps[words.tap_count - 1]

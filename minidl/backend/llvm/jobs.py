@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from minidl.backend.core import layout
@@ -84,6 +85,10 @@ class Task(Function):
         super().__init__(3)
         self.words, self._ranges, self.room = (one.pointer() for one in self.arguments)
 
+    def named_words(self, kind: Any) -> Any:
+        """Its first words, as a named tuple of this kind."""
+        return kind(*(self.words[number] for number in range(len(kind._fields))))
+
     def range(self, axis: int) -> Range:
         """What this task has of an axis."""
         return Range(*(self._ranges[3 * axis + field] for field in range(3)))
@@ -97,6 +102,11 @@ def pieces(size: Any, step: Any) -> Any:
 def evenly(size: int, limit: int, unit: int = 1) -> int:
     """The least multiple of `unit` that cuts `size` into no more pieces than `limit` does."""
     return max(pieces(pieces(size, max(pieces(size, max(limit, 1)), 1)), unit), 1) * unit
+
+
+def with_operands(call: Any, views: Sequence[View]) -> Any:
+    """The same call on other inputs and outputs."""
+    return replace(call, inputs=tuple(views[: len(call.inputs)]), outputs=tuple(views[len(call.inputs) :]))
 
 
 def temporary(beside: View, shape: Shape, dtype: DType | None = None) -> Any:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from minidl.backend.core.compute import describe
 from minidl.backend.core.dtypes import uint8
 from minidl.backend.core.kernel import Axis, Kernel, Launch
 from minidl.backend.core.layout import Shape
@@ -26,6 +27,11 @@ def kernel_jobs(work: Launch) -> Iterator[Job]:
         work.kernel.cache[kernel_jobs] = kernel, _block(kernel)
     kernel, block = work.kernel.cache[kernel_jobs]
     return jobs_in_blocks(kernel, block, work.arguments)
+
+
+def formula_jobs(formula: Any, *operands: Any, out: View, axis: Shape = ()) -> Iterator[Job]:
+    """The jobs of a formula with one result."""
+    return kernel_jobs(describe(formula, operands, axis, [out])[1])
 
 
 def jobs_in_blocks(kernel: Kernel, block: Shape, arguments: Sequence[Any], parts: int = 0) -> Iterator[Job]:

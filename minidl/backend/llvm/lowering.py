@@ -17,8 +17,8 @@ from minidl.backend.llvm.convolution import convolution_jobs
 from minidl.backend.llvm.depthwise import depthwise_jobs, is_depthwise
 from minidl.backend.llvm.epilogues import as_matrix
 from minidl.backend.llvm.jobs import Job, Machine, temporary
-from minidl.backend.llvm.kernels import kernel_jobs
-from minidl.backend.llvm.products import formula_jobs, matmul_jobs
+from minidl.backend.llvm.kernels import formula_jobs, kernel_jobs
+from minidl.backend.llvm.products import matmul_jobs
 from minidl.backend.llvm.sorting import argsort_jobs, scan_jobs
 
 

@@ -8,15 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from minidl.backend.calls import Fused, Matmul
-from minidl.backend.core import layout
-from minidl.backend.core.compute import describe
 from minidl.backend.core.dtypes import DType
 from minidl.backend.core.reductions import sum_of
 from minidl.backend.core.view import View
 from minidl.backend.llvm.epilogues import epilogue_for, run_epilogue
 from minidl.backend.llvm.ir import Variable, least, where
 from minidl.backend.llvm.jobs import Job, Machine, Task, evenly, pieces, temporary
-from minidl.backend.llvm.kernels import kernel_jobs
+from minidl.backend.llvm.kernels import formula_jobs, kernel_jobs
 from minidl.backend.llvm.nests import LANES
 from minidl.backend.llvm.tiles import LOOK_AHEAD, multiply_thin, multiply_tile, pack_panels
 
@@ -29,7 +27,7 @@ _PACK_CYCLES, _READ_CYCLES, _TASK_CYCLES = 0.4, 0.15, 1000  # For an element of 
 _STRAGGLING, _SHARING_CYCLES = 0.15, 4000  # The share of a task by which the last thread is late, and what more.
 _LEAST_TERMS, _MOST_PARTS = 512, 48  # Where tasks share a sum.
 _MOST_THIN_TERMS = 2**13  # A longer sum is more exact in blocks.
-_FEW_ROWS = 96
+_FEW_ROWS = 96  # Up to here, one task has all the rows that an epilogue sums, so no cut decides that order.
 _ASSUMED_THREADS = 16  # Where the cuts decide the order of a sum.
 
 
@@ -70,11 +68,6 @@ def run_of(axes: Axes) -> int:
             break
         run *= size
     return run
-
-
-def formula_jobs(formula: Any, *operands: Any, out: View, axis: layout.Shape = ()) -> Iterator[Job]:
-    """The jobs of a formula with one result."""
-    return kernel_jobs(describe(formula, operands, axis, [out])[1])
 
 
 def matmul_jobs(call: Matmul, machine: Machine, fused: Fused | None = None) -> Iterator[Job]:
@@ -186,12 +179,12 @@ def _tasks(
     lanes = machine.vector_bytes // dtype.itemsize
     height, vectors = _tile(machine, lanes, columns)
     width, (most_columns, panels, _) = vectors * lanes, _LIMITS[machine.vector_bytes == 64]
-    if fused and fused.epilogue.reduces and rows > _FEW_ROWS:
+    sums = fused is not None and fused.epilogue.reduces
+    if sums and rows > _FEW_ROWS:
         machine = machine._replace(threads=_ASSUMED_THREADS)
     tile = height, math.lcm(width, LANES)
     down, across = _block(machine, batch * pieces(terms, share), (rows, columns, share), tile)
-    if fused and fused.epilogue.reduces and rows <= _FEW_ROWS:  # One task sums each column whole.
-        down = evenly(rows, rows, height)
+    down = evenly(rows, rows, height) if sums and rows <= _FEW_ROWS else down
     depth = evenly(share, panels // max(evenly(columns, most_columns), 128), LANES)
     run = run_of(b.columns)
     transposing = run < columns and run % lanes > 0
@@ -248,7 +241,7 @@ class _Words(NamedTuple):
 @functools.cache
 def _driver(dtype: DType) -> str:
     task = Task()
-    words = _Words(*(task.words[number] for number in range(len(_Words._fields))))
+    words = task.named_words(_Words)
     batch, terms, rows, columns = map(task.range, range(4))
     a = words.a.pointer(dtype) + batch.start * words.a_between
     b = words.b.pointer(dtype) + batch.start * words.b_between

@@ -62,7 +62,8 @@ def _halve(merge: Any, state: Fields) -> Fields:
     return merge(*([one.lane(lane) for one in state] for lane in (0, 1))) if half else state
 
 
-def _total(x: Register) -> Register:
+def lane_total(x: Register) -> Register:
+    """The sum of the lanes, half upon half."""
     return _halve(lambda first, second: [first[0] + second[0]], [x])[0]
 
 
@@ -104,7 +105,7 @@ class _Softmax(Reduction):
 
     def fold(self, state: Fields) -> Fields:
         (top,) = _halve(lambda first, second: [maximum(first[0], second[0])], state[:1])
-        return top, _total(state[1] * fast_exp(state[0] - top).to(self.sum_dtype))
+        return top, lane_total(state[1] * fast_exp(state[0] - top).to(self.sum_dtype))
 
     def parts(self, state: Fields) -> Fields:
         top, total = state
@@ -139,9 +140,9 @@ class _Moments(Reduction):
 
     def fold(self, state: Fields) -> Fields:
         counts, means, squares = state
-        count, first = _total(counts), means.lane(0)
-        mean = first + _total(counts * (means - first)) / most(1, count)
-        return count, mean, _total(squares + counts * (means - mean) * (means - mean))
+        count, first = lane_total(counts), means.lane(0)
+        mean = first + lane_total(counts * (means - first)) / most(1, count)
+        return count, mean, lane_total(squares + counts * (means - mean) * (means - mean))
 
     def parts(self, state: Fields) -> Fields:
         count, mean, squares = state

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from minidl.backend.core.dtypes import DType
 from minidl.backend.llvm.ir import Function, Register, Variable, least, multiply_add
 from minidl.backend.llvm.jobs import Task, pieces
+from minidl.backend.llvm.reductions import lane_total
 
 LOOK_AHEAD = 16  # How far past their ends the tables are read, to fetch elements before they are needed.
 _THIN_TILE = 4  # The lines of b that a thin product reads side by side.
@@ -82,7 +83,7 @@ def multiply_thin(dtype: DType, lanes: int, rows: int, by_terms: bool) -> str:
                         total.set(multiply_add(first, second, total.get()))
             for place, sums in zip(places, totals):
                 for row, total in enumerate(sums):
-                    c[row * c_row + place] = _added(total.get()) + (biases + place).or_zeros(bias.differs(0)).load()
+                    c[row * c_row + place] = lane_total(total.get()) + (biases + place).or_zeros(bias.differs(0)).load()
         return task.source()
     for column, mask in in_vectors(columns.start, columns.stop):
         for row in range(rows):
@@ -100,13 +101,6 @@ def multiply_thin(dtype: DType, lanes: int, rows: int, by_terms: bool) -> str:
                     part = multiply_add(first, second, part)
                 target.store(target.load(lanes, mask) + part, mask)
     return task.source()
-
-
-def _added(vector: Register) -> Register:
-    """The sum of the lanes, half upon half."""
-    for half in (vector.lanes >> shift for shift in range(1, vector.lanes.bit_length())):
-        vector = vector + vector.shuffle(vector, [lane ^ half for lane in range(vector.lanes)])
-    return vector.lane(0)
 
 
 @functools.cache
