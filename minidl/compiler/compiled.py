@@ -34,7 +34,7 @@ _MOST_RECORDINGS, _MOST_BYTES = 512, 2**28  # The bytes are those that the lates
 _BYTES_PER_WORK = 2048  # About what a recorded launch takes of the host's memory.
 _PATIENCE, _PATIENCE_WITH_SHAPES = 4, 64
 _FREE_AUDITS, _AUDIT_SHARE = 4, 0.01  # After so many, audits on request take at most this share of the time.
-_living: weakref.WeakSet[compile] = weakref.WeakSet()
+_living: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _unlock_all() -> None:
