@@ -60,6 +60,9 @@ class Recorder:
             for view in work.outputs:
                 self.written[view.buffer] = self.written.get(view.buffer, 0) + 1
 
+    def knows(self, buffer: Buffer) -> bool:
+        return False
+
     def read(self, owner: object, name: str) -> None:
         touched = self._touch(owner)
         if name not in touched.found and name not in touched.replaced:

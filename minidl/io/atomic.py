@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def write_atomically(path: Path, contents: bytes | memoryview) -> None:
+def write_atomically(path: Path, *contents: bytes | memoryview) -> None:
     """Write `contents` beside `path`, force them to the disk, and rename them over it."""
     target = Path(os.path.realpath(path))  # A symbolic link stays a link.
     if target.exists() and not target.is_file():
@@ -18,7 +18,7 @@ def write_atomically(path: Path, contents: bytes | memoryview) -> None:
         with open(temporary, "xb") as file:
             with suppress(OSError):  # There may be no old file, or no permissions on this file system.
                 shutil.copymode(target, temporary)
-            file.write(contents)
+            file.writelines(contents)
             file.flush()
             os.fsync(file.fileno())
         os.replace(temporary, target)

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from minidl.autograd.observing import composite
 from minidl.backend.core import recording
 from minidl.backend.core.operators import where
 from minidl.backend.core.view import Buffer
@@ -118,6 +119,7 @@ def pad_packed_sequence(
     return padded.swapaxes(0, 1) if batch_first else padded, _numbers(lengths, data, on_host=True)
 
 
+@composite
 def _padded_again(sequence: Unpacked, value: float, total_length: int | None) -> Tensor:
     x, lengths, longest = sequence.padded, sequence.lengths, sequence.lengths.max()
     if total_length is None:

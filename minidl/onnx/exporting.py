@@ -1,18 +1,19 @@
-"""`export`: runs a model at a few sizes, watches its operations, and writes them as an ONNX file."""
+"""`export`: runs a model at many sizes, watches its operations, and writes them as an ONNX file."""
 
 from __future__ import annotations
 
-import hashlib
-import itertools
+import functools
 import json
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from onnx import helper, numpy_helper
 
 import minidl
@@ -21,18 +22,18 @@ from minidl.backend.core import random
 from minidl.backend.core.array import Array
 from minidl.data.augmentation import Augment
 from minidl.data.columns import Column
-from minidl.io.atomic import require_writable, write_atomically
+from minidl.io.atomic import require_writable
 from minidl.modules.module import Module
 from minidl.onnx.graph import Graph, Unexportable
-from minidl.onnx.sizes import Merger
-from minidl.onnx.tracing import Run
-from minidl.tensors.tensor import Parameter, Tensor
+from minidl.onnx.loading import load
+from minidl.onnx.probing import BATCH, REFUSALS, Probes
+from minidl.onnx.rehearsal import rehearsing
+from minidl.onnx.tracing import Run, call, tensors_in
+from minidl.onnx.writing import write
+from minidl.tensors.creation import tensor
+from minidl.tensors.tensor import Tensor
 from minidl.training.inputs import Inputs
 from minidl.training.modes import in_mode, lock_of
-
-BATCH, FIXED = "batch", "not trained"
-_BATCHES = (2, 3, 7, 4, 5)  # Never 1, which broadcasts. Any expression of sizes must hold at all five.
-_MOST_INLINE = 2**31 - 2**26  # Protocol buffers end at 2 GiB.
 
 
 def export(
@@ -45,7 +46,7 @@ def export(
     augment: Augment | None = None,
     classes: Sequence[Any] | None = None,
     columns: Sequence[Any] | None = None,
-    opset: int | None = None,
+    opset: int = 18,
 ) -> None:
     """Write the model's eval mode as an ONNX file, atomically.
 
@@ -60,10 +61,13 @@ def export(
         augment: The file then normalises its first input as this does.
         classes: Names for the outputs' columns, kept as JSON in the file's metadata.
         columns: The same for the input's. By default those of a frame.
-        opset: From 18 to 23. By default 18, or 23 if the model has attention, which is one operator there.
+        opset: From 18 to 23. At 23 attention is one operator, which needs ONNX Runtime 1.23.
 
     Raises:
         NotImplementedError: If something has no ONNX form. Each such thing is named, with its layer.
+
+    Warns:
+        UserWarning: If the model does something else than the file at some size of a free axis.
 
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
     >>> md.onnx.export("model.onnx", model, md.zeros((1, 4)), classes=["no", "yes"])
@@ -72,7 +76,7 @@ def export(
     """
     if not isinstance(model, Module) or not example_inputs:
         raise TypeError("export needs a path, a Module, and an example of each input: export(path, model, x).")
-    if opset not in (None, *range(18, 24)) or not isinstance(augment, Augment | None):
+    if opset not in range(18, 24) or not isinstance(augment, Augment | None):
         raise ValueError(f"export needs an opset from 18 to 23 and a data.Augment but got {opset!r} and {augment!r}.")
     require_writable(path := Path(path).expanduser())
     own = getattr(model, "_onnx_settings", {})  # A model that came from a file keeps that file's.
@@ -87,30 +91,77 @@ def export(
     )
     fixed = {name for axes in free.values() for name in axes.values()} <= {BATCH}
 
-    def run(sizes: Mapping[str, int]) -> Run:
-        arrays = [_resized(one, free[name], sizes) for name, one in zip(names, examples)]
-        return Run(Graph(opset or 23, fixed), model, inputs, augment, dict(zip(names, arrays)))
+    def real(sizes: Mapping[str, int]) -> dict[str, Tensor]:
+        arrays = (_resized(one, free[name], sizes) for name, one in zip(names, examples))
+        return {name: tensor(one, device=inputs.device.name) for name, one in zip(names, arrays)}
+
+    def run(sizes: Mapping[str, int], budget: float) -> Run:
+        with rehearsing(model, budget) as rehearsal:
+            blanks = {}
+            for name, one in zip(names, examples):
+                shape = (sizes[free[name][axis]] if axis in free[name] else size for axis, size in enumerate(one.shape))
+                blanks[name] = rehearsal.blank(inputs.device, tuple(shape), one.dtype)
+            return Run(Graph(opset, fixed), model, inputs, augment, blanks)
+
+    def begin() -> Run:
+        try:
+            return Run(Graph(opset, fixed), model, inputs, augment, real(given))
+        except Unexportable:
+            with suppress(*REFUSALS):  # Packing reads lengths on the host only when they have values.
+                return run(given, math.inf)
+            raise
 
     given = {label: one.shape[axis] for name, one in zip(names, examples) for axis, label in free[name].items()}
     try:
-        with lock_of(model), in_mode(False, model), no_grad(), autocast(None), random.rewound(random.mark()):
-            try:
-                run(given)  # Shows the model's own errors as they are, and fills whatever it keeps between calls.
+        with _evaluating(model):
+            try:  # Shows the model's own errors as they are, and fills whatever it keeps between calls.
+                first = begin()
             except TypeError:  # It may rely on `Trainer` to make floats of its integer inputs.
                 inputs = replace(inputs, takes_indices=False)
-                run(given)
-            runs = _runs(run, given)
-        outputs = _names("output", output_names or runs[0].keys or own.get("outputs"), len(runs[0].outputs))
+                first = begin()
+            probes = Probes(run, given)
+        outputs = _names("output", output_names or first.keys or own.get("outputs"), len(first.outputs))
         if len({*names, *outputs}) < len(names) + len(outputs):
             raise ValueError(f"The inputs and outputs need different names but have {names} and {outputs}.")
-        proto = _proto(runs, model, free, outputs, opset)
+        proto, weights = _proto(probes, model, free, outputs, opset)
     except Unexportable as error:
         raise NotImplementedError(f"Cannot export {error}.") from None
     columns = getattr(example_inputs[0], "columns", own.get("columns")) if columns is None else columns
     listed = {"classes": own.get("classes") if classes is None else classes, "columns": columns}
     texts = {key: [*map(_plain, one)] for key, one in listed.items() if one is not None}
     helper.set_model_props(proto, {key: json.dumps(one, ensure_ascii=False) for key, one in texts.items()})
-    _write(path, proto)
+    write(path, proto, weights)
+    limits = probes.limits
+    if probes.unsettled and not any("Random" in node.op_type for node in proto.graph.node):
+        with _evaluating(model):
+            loaded = load(path).to(inputs.device.name)
+            for label in probes.unsettled:
+                tensors = real(given | {label: 1})
+                if not _agree(functools.partial(call, model, inputs, augment, tensors), loaded, tensors):
+                    limits.append(f"at {label}=1, where it gives another result")
+    if limits:
+        warnings.warn(f"{path} differs from the model {'; and '.join(limits)}.", stacklevel=2)
+
+
+@contextmanager
+def _evaluating(model: Module) -> Iterator[None]:
+    with lock_of(model), in_mode(False, model), no_grad(), autocast(None), random.rewound(random.mark()):
+        yield
+
+
+def _agree(model: Callable[[], Any], loaded: Module, given: dict[str, Tensor]) -> bool:
+    """Whether the file gives what the model does, if that gives anything."""
+    wanted = None
+    try:
+        copies = [one.clone() for one in given.values()]  # The model may write to its inputs.
+        wanted = [one.numpy().astype(np.float64) for one in tensors_in(model())]
+        found = [one.numpy().astype(np.float64) for one in tensors_in(loaded(*copies))]
+    except REFUSALS:
+        return wanted is None
+    return [one.shape for one in found] == [one.shape for one in wanted] and all(
+        np.allclose(one, other, 0, 0.02 * abs(other[np.isfinite(other)]).max(initial=1e-3), equal_nan=True)
+        for one, other in zip(found, wanted)
+    )
 
 
 def _plain(name: Any) -> Any:
@@ -150,43 +201,16 @@ def _resized(example: np.ndarray, axes: Mapping[int, str], sizes: Mapping[str, i
     return example
 
 
-def _runs(run: Callable[[Mapping[str, int]], Run], given: Mapping[str, int]) -> list[Run]:
-    """Runs at sizes near and far from the example's. A model may refuse some, such as those beyond its context."""
-
-    def candidates(size: int, turn: int) -> list[int]:
-        near = [size // 2 + 1, size + 1, size - 1, size + size // 2 + 2, size - 2, size + 3, size // 2, size + 6]
-        even = [size, size * 2, size + 32, size - 32, size + 64, size - 64, size + 96, size * 3, size - 3, size - 4]
-        return [one for one in (*near[turn:], *near[:turn], *even[turn:], *even[:turn]) if one > 1]
-
-    others = {label: itertools.cycle(candidates(size, turn % 8)) for turn, (label, size) in enumerate(given.items())}
-    runs: list[Run] = []
-    seen: list[dict[str, int]] = []
-    failure = ""
-    for _ in range(36):
-        sizes = {label: _BATCHES[len(runs)] if label == BATCH else next(others[label]) for label in given}
-        if given and any(sizes | {BATCH: 0} == one | {BATCH: 0} for one in seen) and {*given} != {BATCH}:
-            continue
-        seen.append(sizes)
-        try:
-            runs.append(run(sizes))
-        except (ValueError, IndexError, RuntimeError, AssertionError) as error:
-            failure = f"at {sizes} it raises {error!r}"
-            if {*given} <= {BATCH}:
-                break
-        if len(runs) == (len(_BATCHES) if given else 2):
-            return runs
-    raise ValueError(f"The model must run at other sizes of its free axes, but {failure}. Fix them with free_axes.")
-
-
-def _proto(runs: list[Run], model: Module, free: dict[str, Any], outputs: list[str], opset: int | None) -> Any:
-    first = runs[0]
-    merger = Merger([run.graph for run in runs], [*first.arrays], first.results)
-    renamed, nodes, initializers, constants = dict(zip(first.results, outputs)), [], {}, dict[Any, str]()
+def _proto(
+    probes: Probes, model: Module, free: dict[str, Any], outputs: list[str], opset: int
+) -> tuple[Any, dict[str, Tensor]]:
+    """The file without its weights, and those."""
+    runs, merger, first = probes.runs, probes.merger, probes.runs[0]
+    renamed, nodes, weights, constants = dict(zip(first.results, outputs)), [], {}, dict[Any, str]()
     for number, step in enumerate(merger.steps):
         for name in step.inputs:
-            if name in first.weights and name not in initializers:
-                initializers[name] = numpy_helper.from_array((weight := first.weights[name]).numpy(), name)
-                initializers[name].doc_string = "" if isinstance(weight, Parameter) else FIXED
+            if name in first.weights:
+                weights[name] = first.weights[name]
             elif name in first.graph.constants and name not in renamed:
                 values = one.get() if isinstance(one := first.graph.constants[name], Array) else one
                 renamed[name] = constants.setdefault((values.dtype, values.shape, values.tobytes()), name)
@@ -210,24 +234,8 @@ def _proto(runs: list[Run], model: Module, free: dict[str, Any], outputs: list[s
 
     taken = [described(name, [run.arrays[name] for run in runs]) for name in first.arrays]
     given = [described(name, [run.outputs[place] for run in runs]) for place, name in enumerate(outputs)]
-    graph = helper.make_graph(nodes, type(model).__name__, taken, given, [*initializers.values()])
-    version = helper.make_opsetid("", opset or (23 if any(node.op_type == "Attention" for node in nodes) else 18))
+    graph = helper.make_graph(nodes, type(model).__name__, taken, given)
+    version = helper.make_opsetid("", opset)
     # The oldest format that holds this opset, since runtimes refuse one that is newer than they are.
     settings = {"producer_name": "minidl", "producer_version": minidl.__version__, "opset_imports": [version]}
-    return helper.make_model_gen_version(graph, **settings)
-
-
-def _write(path: Path, proto: Any) -> None:
-    weights = proto.graph.initializer
-    if sum(len(one.raw_data) for one in weights) > _MOST_INLINE:
-        contents, places = bytearray(), []
-        for one in weights:
-            places.append((len(contents), len(one.raw_data)))
-            contents += one.raw_data + bytes(-len(one.raw_data) % 4096)
-        # Named by its contents, so that the old file stays whole until the new one replaces it.
-        location = f"{path.name}.{hashlib.sha256(contents).hexdigest()[:12]}.data"
-        write_atomically(path.with_name(location), memoryview(contents))
-        for one, place in zip(weights, places):
-            onnx.external_data_helper.set_external_data(one, location, *place)
-            one.ClearField("raw_data")
-    write_atomically(path, proto.SerializeToString())
+    return helper.make_model_gen_version(graph, **settings), weights

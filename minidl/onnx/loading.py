@@ -15,8 +15,8 @@ from minidl.autograd.modes import setting
 from minidl.backend import devices
 from minidl.backend.core import dtypes, layout, recording
 from minidl.modules.module import Module
-from minidl.onnx.exporting import BATCH, FIXED
-from minidl.onnx.reading import FUNCTIONS, File, Node, parameters_of
+from minidl.onnx.probing import BATCH
+from minidl.onnx.reading import FIXED, FUNCTIONS, File, Node, parameters_of
 from minidl.tensors.creation import tensor
 from minidl.tensors.elementwise import arranged
 from minidl.tensors.tensor import Parameter, Tensor, require_tensor

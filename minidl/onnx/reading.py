@@ -19,6 +19,7 @@ from minidl.onnx.layers import LAYERS
 from minidl.onnx.operators import CONTEXT, ON_HOST, OPERATORS
 
 FUNCTIONS = OPERATORS | LAYERS
+FIXED = "not trained"  # The doc string of an initializer that is no parameter.
 _OLDEST = 11
 _STANDARD = ("", "ai.onnx")
 

@@ -320,6 +320,11 @@ def _read_on_host(g: Graph, out: Results, x: Tensor, *rest: Any) -> Any:
     return []
 
 
+def _padded_again(g: Graph, out: Results, sequence: Any, value: float, total_length: int | None) -> None:
+    if total_length is None:
+        raise Unexportable("pad_packed_sequence without total_length")
+
+
 def _drawn(operator: str) -> Callable[..., Any]:
     return lambda g, out, *_: g.node(operator, g.filled(out[0].shape, 0, out[0].dtype))
 
@@ -365,7 +370,7 @@ RULES: dict[str, Callable[..., Any]] = {
         rule.__name__[1:]: rule
         for group in (
             (_arange, _assign, _getitem, _reduced, _select, _setitem),
-            (_attention, _convolution, _layer_norm, _linear, _prelu, _recurrent),
+            (_attention, _convolution, _layer_norm, _linear, _padded_again, _prelu, _recurrent),
             (_fold, _interpolate, _pad, _pad_constant, _resample),
         )
         for rule in group

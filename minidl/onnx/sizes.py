@@ -43,7 +43,7 @@ class Merger:
         for step, *others in itertools.zip_longest(*steps):
             if step is None or any(other != step for other in others):
                 layer = next(one for one in (step, *others) if one is not None).layer
-                raise Unexportable(f"{layer}, which runs other operations at other sizes. Fix the axis with free_axes")
+                raise Unexportable(f"{layer}, which runs other operations at other sizes. {_ADVICE}")
             first = len(self.graph.steps)
             self.graph.layer = step.layer
             sources = tuple(self._general(name, step.operator == "Reshape") for name in step.inputs)
@@ -86,24 +86,47 @@ class Merger:
         graph = self.graph
         if (wanted == wanted[0]).all():
             return wanted[:1]
-        for factors in self._products():
+        if (wanted % 1 == 0).all() and (value := self._whole(wanted.astype(np.int64))):
+            return value
+        for factors in self._products(1, 2, 3) if wanted.dtype.kind == "f" else ():
             sizes = np.prod(factors, axis=0)
-            if len({*sizes}) == 1:
-                continue
-            if (wanted % 1 == 0).all() and (line := _line(sizes, wanted.astype(np.int64))):
-                value = self._product(factors)
-                for operator, number, neutral in zip(("Mul", "Add", "Div"), line, (1, 0, 1)):
-                    value = value if number == neutral else graph.node(operator, value, number)
-                return value
-            for power in (1, -1, 0.5, -0.5) if wanted.dtype.kind == "f" else ():
+            for power in (1, -1, 0.5, -0.5):
                 if np.allclose(ratios := wanted / sizes ** float(power), ratios[0], rtol=1e-6, atol=0):
                     return graph.Mul(
                         graph.Pow(graph.cast(self._product(factors), dtypes.float32), power), float(ratios[0])
                     )
-        raise Unexportable(f"a number in {layer} that follows from the sizes in no simple way ({wanted}). {_ADVICE}")
+        raise Unexportable(f"a number in {layer} that follows from the sizes in no simple way. {_ADVICE}")
 
-    def _products(self) -> Iterator[tuple[tuple[int, ...], ...]]:
-        for count in (1, 2, 3):
+    def _whole(self, wanted: np.ndarray) -> Value | None:
+        """From one size; from the sum or difference of two, as in a centred pad or crop; or from a product."""
+        graph, low, high = self.graph, int(wanted.min()), int(wanted.max())
+        for factors in self._products(1):
+            if line := _line(np.array(factors[0]), wanted):
+                return self._on_line(self._product(factors), line)
+        for (free,) in self._products(1):
+            if (np.clip(free, low, high) == wanted).all():
+                value = graph.Max(self._product([free]), low) if min(free) < low else self._product([free])
+                return graph.Min(value, high) if max(free) > high else value
+        for factors in self._products(2):
+            if line := _line(np.prod(factors, axis=0), wanted):
+                return self._on_line(self._product(factors), line)
+        for (a, b), sign in itertools.product(itertools.permutations(self._sizes, 2), (-1, 1)):
+            if (sizes := np.add(a, np.multiply(b, sign))).min() >= 0 and (line := _line(sizes, wanted, 2)):
+                return self._on_line(
+                    graph.node("Add" if sign > 0 else "Sub", self._product([a]), self._product([b])), line
+                )
+        for factors in self._products(3):
+            if line := _line(np.prod(factors, axis=0), wanted):
+                return self._on_line(self._product(factors), line)
+        return None
+
+    def _on_line(self, value: Value, line: tuple[int, int, int]) -> Value:
+        for operator, number, neutral in zip(("Mul", "Add", "Div"), line, (1, 0, 1)):
+            value = value if number == neutral else self.graph.node(operator, value, number)
+        return value
+
+    def _products(self, *counts: int) -> Iterator[tuple[tuple[int, ...], ...]]:
+        for count in counts:
             yield from itertools.combinations_with_replacement(self._sizes, count)
 
     def _product(self, factors: Sequence[tuple[int, ...]]) -> Value:
@@ -113,14 +136,16 @@ class Merger:
         return self.graph.Mul(self._made[key], self._product(factors[1:])) if factors[1:] else self._made[key]
 
 
-def _line(sizes: np.ndarray, wanted: np.ndarray) -> tuple[int, int, int] | None:
+def _line(sizes: np.ndarray, wanted: np.ndarray, most: int = 256) -> tuple[int, int, int] | None:
     """Whole (a, b, c) with wanted = (a · size + b) // c: a line, or a quotient that is rounded down or up."""
     low, high = sizes.argmin(), sizes.argmax()
+    if sizes[low] == sizes[high]:
+        return None
     slope = int((wanted[high] - wanted[low]) // (sizes[high] - sizes[low]))
     if (wanted - slope * sizes == (offset := int(wanted[0] - slope * sizes[0]))).all():
         return slope, offset, 1
-    for divisor in range(2, 65):
-        offsets = [one for one in (0, divisor - 1) if ((sizes + one) // divisor == wanted).all()]
-        if offsets:
-            return 1, offsets[0], divisor
+    divisors = np.arange(2, most + 1)[:, None]
+    for offsets in (0 * divisors, divisors - 1):
+        for place in np.flatnonzero(((sizes + offsets) // divisors == wanted).all(1)):
+            return 1, offsets[place].item(), divisors[place].item()
     return None

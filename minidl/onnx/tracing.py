@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from minidl.autograd.observing import Application, observe
 from minidl.backend.core.view import Buffer
 from minidl.data.augmentation import Augment
 from minidl.modules.module import Module
 from minidl.onnx.graph import Graph, Unexportable, Value
 from minidl.onnx.rules import RULES
-from minidl.tensors.creation import tensor
 from minidl.tensors.tensor import Tensor
 from minidl.training.inputs import Inputs
 
@@ -22,23 +19,19 @@ class Run:
     """One call of the model, written into `graph`."""
 
     def __init__(
-        self, graph: Graph, model: Module, inputs: Inputs, augment: Augment | None, arrays: dict[str, np.ndarray]
+        self, graph: Graph, model: Module, inputs: Inputs, augment: Augment | None, given: dict[str, Tensor]
     ) -> None:
-        self.graph, self.arrays, self._problems, self._versions = graph, arrays, dict[str, None](), dict[Buffer, int]()
+        self.graph, self.arrays, self._problems, self._versions = graph, given, dict[str, None](), dict[Buffer, int]()
         self.weights = dict([*model.named_buffers(), *model.named_parameters()])
-        self.weights = {f"{name}_" if name in arrays else name: one for name, one in self.weights.items()}
-        given = {name: tensor(one, device=inputs.device.name) for name, one in arrays.items()}
+        self.weights = {f"{name}_" if name in given else name: one for name, one in self.weights.items()}
         for name, one in (*self.weights.items(), *given.items()):
             graph.hold(one, Value(name, one.dtype))
         graph.varying.update(given)
         before = {name: one._data.buffer.version for name, one in self.weights.items()}
         with observe(self._add):
-            tensors = [one.astype(inputs.floating) if inputs.converts(one) else one for one in given.values()]
-            if augment is not None:
-                tensors[0] = augment._normalised(tensors[0].astype(inputs.floating))
-            returned = model(*tensors)
+            returned = call(model, inputs, augment, given)
         self.keys = [*returned] if isinstance(returned, Mapping) else None
-        self.outputs = [*_tensors_in(returned)]
+        self.outputs = [*tensors_in(returned)]
         if changed := [name for name, one in self.weights.items() if one._data.buffer.version != before[name]]:
             self._problems[f"a model that changes its own {changed[0]} in eval mode"] = None
         graph.layer = "the model's result"
@@ -46,7 +39,7 @@ class Run:
         if self._problems:
             raise Unexportable("; nor ".join(self._problems))
         self.results = [graph.Identity(one).name for one in self.outputs]
-        graph.held, self._versions = {}, {}  # They hold every activation, which the next run needs room for.
+        graph.held, self._versions = {}, {}  # They hold every activation.
 
     def _add(self, application: Application) -> None:
         if application.parent is None:
@@ -88,15 +81,24 @@ class Run:
             graph.hold(output, graph.cast(value, output.dtype))
 
 
+def call(model: Module, inputs: Inputs, augment: Augment | None, given: dict[str, Tensor]) -> Any:
+    """What the file is to compute."""
+    tensors = [one.astype(inputs.floating) if inputs.converts(one) else one for one in given.values()]
+    if augment is not None:
+        tensors[0] = augment._normalised(tensors[0].astype(inputs.floating))
+    return model(*tensors)
+
+
 def _buffer(x: Any) -> Buffer:
     return (x._data if isinstance(x, Tensor) else x).buffer
 
 
-def _tensors_in(result: Any) -> Iterator[Tensor]:
+def tensors_in(result: Any) -> Iterator[Tensor]:
+    """The tensors in what a model returned."""
     if isinstance(result, Tensor):
         yield result
     elif isinstance(result, Mapping | tuple | list):
         for one in result.values() if isinstance(result, Mapping) else result:
-            yield from _tensors_in(one)
+            yield from tensors_in(one)
     elif result is not None:
         raise Unexportable(f"a result of the type {type(result).__name__}. Return tensors")

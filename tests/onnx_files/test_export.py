@@ -9,6 +9,7 @@ from minidl.backend.core.primitives import PRIMITIVES
 from minidl.backend.core.scalar import apply_primitive
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+pytestmark = pytest.mark.filterwarnings("error:.*differs from the model")
 
 
 class Of(nn.Module):
@@ -137,7 +138,7 @@ def test_every_primitive_has_its_column(tmp_path):
     check(tmp_path / "model.onnx", Of(lambda x: md.elementwise(formula)(x[:, 0], x[:, 1])), (2, 30))
 
 
-@pytest.mark.parametrize("opset", [None, 18])
+@pytest.mark.parametrize("opset", [{}, {"opset": 23}])
 def test_attention_is_one_operator_where_the_opset_has_it(opset, tmp_path):
     def attend(x):
         mask = (x[:, :1, :, :1] > 0) & (x[:, :1, :, :1].swapaxes(2, 3) > -1)  # Some queries see no key.
@@ -146,9 +147,10 @@ def test_attention_is_one_operator_where_the_opset_has_it(opset, tmp_path):
             for how in ((mask,), (None, 0, True))
         ]
 
-    options = {"free_axes": {"input": {0: "batch", 2: "time"}}, "opset": opset}
+    options = {"free_axes": {"input": {0: "batch", 2: "time"}}, **opset}
     operators = check(tmp_path / "model.onnx", Of(attend), (4, 6, 8), [(2, 4, 1, 8), (3, 4, 19, 8)], **options)
-    assert ("Attention" in operators) == (opset is None)
+    assert ("Attention" in operators) == bool(opset)
+    assert onnx.load(tmp_path / "model.onnx").ir_version == (11 if opset else 8)  # ONNX Runtime 1.22 ends at 10.
 
 
 def test_other_axes_are_free_on_request(device, tmp_path):
@@ -189,6 +191,76 @@ def test_integer_inputs_stay_integers_unless_the_model_needs_floats(tmp_path):
     np.testing.assert_allclose(under_runtime(path, np.array([[7]]))[0], model(md.tensor([[7.0]])).numpy(), atol=1e-5)
 
 
+TIME = {"input": {0: "batch", 1: "time"}}
+
+
+@pytest.mark.parametrize("example", [6, 100])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[:, : min(x.shape[1], 20)],
+        lambda x: (y := x[:, :20]).sum(1) / y.shape[1],
+        lambda x: x / max(x.shape[1], 30) + min(len(x), 500),
+    ],
+)
+def test_a_bound_on_a_size_is_in_the_file(function, example, tmp_path):
+    shapes = [(2, 1, 3), (3, 19, 3), (1, 21, 3), (600, 45, 3)]
+    check(tmp_path / "model.onnx", Of(function), (example, 3), shapes, free_axes=TIME)
+
+
+@pytest.mark.parametrize(
+    ("function", "where"),
+    [
+        (lambda x: md.tanh(x) if x.shape[1] > 300 else x, "time=384, though it agrees at 64"),
+        (lambda x: x * (2 if len(x) > 100 else 3), "batch=1024"),
+        (
+            lambda x: md.concatenate([md.cumsum(x[:, at:][:, :512], 1) for at in range(0, x.shape[1], 512)], 1),
+            "time=1024",
+        ),
+        (lambda x: F.pad(x, (0, 0, 0, -x.shape[1] % 32)), ".*time="),
+        (lambda x: x + 1 if x.shape[1] == 1 else x * 2, "time=1"),
+        (lambda x: x.sum(1).squeeze(), "batch=1"),
+        (lambda x: (md.tanh(x) if x.shape[1] > 40 else x) + md.ones((45, 3))[md.arange(x.shape[1])], ".*time=4"),
+    ],
+)
+def test_a_branch_far_from_the_example_gets_a_warning(function, where, tmp_path):
+    with pytest.warns(UserWarning, match=f"differs from the model at {where}"):
+        md.onnx.export(tmp_path / "model.onnx", Of(function), md.randn((1, 6, 3)), free_axes=TIME)
+
+
+def test_a_u_net_pads_and_crops_by_the_difference_of_two_sizes(tmp_path):
+    def joined(x, up):
+        y = up(F.max_pool2d(x, 4))
+        down, across = x.shape[2] - y.shape[2], x.shape[3] - y.shape[3]
+        padded = F.pad(y, [across // 2, across - across // 2, down // 2, down - down // 2])
+        return x + padded, x[:, :, down // 2 : down // 2 + y.shape[2]]
+
+    free, shapes = {"input": {0: "batch", 2: "height", 3: "width"}}, [(2, 1, 8 + one, 99 - one) for one in range(4)]
+    check(tmp_path / "model.onnx", Of(joined, nn.ConvTranspose2d(1, 1, 4, 4)), (1, 32, 32), shapes, free_axes=free)
+
+
+def test_packed_sequences_export(tmp_path):
+    def packed(x, lstm):
+        counts = md.maximum(lengths(x), 1)
+        steps, states = lstm(nn.pack_padded_sequence(x, counts, batch_first=True, enforce_sorted=False))
+        return nn.pad_packed_sequence(steps, batch_first=True, total_length=x.shape[1])[0], states
+
+    model = Of(packed, nn.LSTM(3, 2, bidirectional=True))
+    check(tmp_path / "model.onnx", model, (6, 3), [(4, 11, 3), (1, 2, 3)], free_axes=TIME)
+
+
+def test_what_a_model_keeps_during_an_export_has_values(device, tmp_path):
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            self.last, tables[len(x)] = x * self.bias[0].item(), md.arange(len(x))
+            return self.last
+
+    tables = {}
+    md.onnx.export(tmp_path / "model.onnx", model := Keeping(3, 3), md.ones((2, 3)))
+    assert model.last.tolist() == [[model.bias[0].item()] * 3] * 2
+    assert all(table.tolist() == [*range(size)] for size, table in tables.items())
+
+
 def overwritten(x):
     y = x * 2
     y.data[:, 0] = 0
@@ -202,6 +274,7 @@ def overwritten(x):
         (lambda x: x[x > 0], "indexing with a mask"),
         (lambda x: x + md.randperm(3) + md.randint(0, 2, 3), r"randperm in 1 \(Of\); nor randint in 1"),
         (lambda x: md.Tensor(x.data * 2) + 1, "outside minidl's operations"),
+        (lambda x: nn.pad_packed_sequence(nn.pack_padded_sequence(x, (x * 0 + 1).sum(0) / len(x))), "total_length"),
         (overwritten, "a write to a tensor's .data"),
         (lambda x: x + md.tensor(np.arange(len(x)))[:, None], "made on the host"),
         (lambda x: x * 2 ** len(x), "no simple way"),
@@ -216,6 +289,6 @@ def test_what_cannot_be_exported_is_named_and_the_old_file_stays(function, messa
 
 
 def test_large_weights_go_beside_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(md.onnx.exporting, "_MOST_INLINE", 10)
+    monkeypatch.setattr(md.onnx.writing, "_MOST_INLINE", 10)
     check(tmp_path / "model.onnx", nn.Linear(4, 300), (4,))
     assert len([*tmp_path.glob("model.onnx.*.data")]) == 1

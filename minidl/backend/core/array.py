@@ -39,6 +39,9 @@ class Array(View, Methods):
 
     def get(self) -> np.ndarray[Any, Any]:
         """A NumPy copy, in C order. Waits for the device, and raises any fault that its kernels found."""
+        if (recorder := recording.current.recorder) is not None and recorder.knows(self.buffer):
+            with recording.paused():
+                return self.get()
         recording.refuse(
             "Reading a value on the host (item(), numpy(), `if tensor:`, a boolean mask)",
             "Return the tensor and read it outside, or choose with md.where.",

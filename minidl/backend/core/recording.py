@@ -34,6 +34,9 @@ class Recorder(Protocol):
     def add(self, device: Any, works: Sequence[Work]) -> None:
         """Take work in place of running it."""
 
+    def knows(self, buffer: Buffer) -> bool:
+        """Whether the host may read this buffer's values now."""
+
     def read(self, owner: object, name: str) -> None:
         """The recording depends on this attribute, unless it wrote the attribute first."""
 
