@@ -75,10 +75,12 @@ class ImageFolder:
         self._names, self._ends = names, np.flatnonzero(np.frombuffer(names, np.uint8) == 0)
         self.labels = np.asarray(labels)
         self._files = np.arange(len(self.labels))  # Each sample's number among the files.
-        self._measure(size, channels or 3)
+        size = self._usual_size() if size is None else size
+        self.shape_of_sample: tuple[int, ...] = (channels or 3, *np.broadcast_to(size, 2).tolist())
+        self._white = [0]  # It takes a look at every file, so it waits until one needs it. Subsets share the list.
         self._cache = None
         if cache is not None:
-            digest.update(repr((self._root, self.shape_of_sample, self._white)).encode() + names)
+            digest.update(repr((self._root, self.shape_of_sample)).encode() + names)
             self._cache = Path(cache).expanduser().absolute() / f"{digest.hexdigest()[:24]}.pixels"
             self._cache.parent.mkdir(parents=True, exist_ok=True)
             self._cache.touch()
@@ -106,27 +108,25 @@ class ImageFolder:
     def _path(self, file: int) -> Path:
         return self._root / os.fsdecode(bytes(self._names[self._ends[file - 1] + 1 if file else 0 : self._ends[file]]))
 
-    def _measure(self, size: Any, channels: int) -> None:
-        sizes, deepest = [], 0
+    def _usual_size(self) -> tuple[int, int]:
+        sizes = []
         for path in map(self._path, self._files[:: -(-len(self) // _MEASURED)]):
             with suppress(ValueError):
-                *sides, colours = images.measure(path)
-                sizes.append(sides)
-                deepest = max(deepest, images.decode(path, 1, 1, 1, 65535)[1] if colours == 1 else 0)
-        size = (
-            [*map(statistics.median_low, zip(*sizes or [[*images.measure(self.path(0))[:2]]]))]
-            if size is None
-            else size
-        )
-        self.shape_of_sample: tuple[int, ...] = (channels, *np.broadcast_to(size, 2).tolist())
-        self._white = 255 if 0 < deepest <= 255 else 65535
+                sizes.append(images.measure(path))
+        heights, widths, _ = zip(*sizes or [images.measure(self.path(0))])
+        return statistics.median_low(heights), statistics.median_low(widths)
 
     def _job(self, file: int) -> tuple[Any, ...]:
-        return self._path(file), *self.shape_of_sample, self._white
+        return self._path(file), *self.shape_of_sample, self._white[0]
 
     def _checked(self, file: int, pixels: np.ndarray | None) -> np.ndarray:
         """What a worker could not read is tried here, where the program's Pillow plug-ins are, and errors are seen."""
-        return images.decode(*self._job(file))[0] if pixels is None else pixels
+        if pixels is None:
+            pixels, largest = images.decode(*self._job(file)[:-1], self._white[0] or 65535)
+            if 0 < largest <= 255 and not self._white[0]:
+                self._white[0] = images.white_of(map(self._path, range(len(self._ends))))
+                return self._checked(file, None)
+        return pixels
 
     def _read(self, files: Any, decoders: Decoders | None) -> list[Any]:
         """Each file's pixels, or None. A record in the cache counts only if its checksum is right."""
@@ -167,9 +167,10 @@ class ImageFolder:
             yield {"x": np.stack(pixels), "y": self.labels[rows]}
 
     def _skip_unreadable(self) -> None:
-        kept = np.ones(len(self), bool)
+        kept = np.zeros(len(self), bool)
         for file, pixels in self._stream(self._files, 0):
-            kept[file] = pixels is not None or images.attempt(self._job(file)) is not None
+            with suppress(ValueError):
+                kept[file] = self._checked(file, pixels) is not None
         self.skipped = [*map(self._path, self._files[~kept])]
         self._files, self.labels = self._files[kept], self.labels[kept]
         if self.skipped:

@@ -2,7 +2,7 @@
 
 import os
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -56,12 +56,9 @@ def read_images(
         channels = channels or max(depths)
     height, width = np.broadcast_to(size, 2).tolist()
     x = np.empty((len(paths), channels, height, width), np.uint8)
-    deep = {}  # Each image's largest value if it has integers of over 8 bits, or else 0.
+    white = white_of(paths)
     for index, path in enumerate(paths):
-        x[index], deep[index] = decode(path, channels, height, width, 65535)
-    if max(deep.values()) <= 255:  # Programs often save 8-bit values in a wider type. One dark image proves nothing.
-        for index in filter(deep.get, deep):
-            x[index], _ = decode(paths[index], channels, height, width, 255)
+        x[index], _ = decode(path, channels, height, width, white)
     return Images(x, np.array(labels, np.int64), classes)
 
 
@@ -148,10 +145,21 @@ def decode(path: Path, channels: int, height: int, width: int, white: int) -> tu
 
 
 def attempt(arguments: tuple[Any, ...]) -> np.ndarray | None:
-    """The pixels that `decode` gives for these arguments, or None if it cannot read the file."""
+    """The pixels that `decode` gives for these arguments. None if it cannot read the file, or if they lack `white`
+    and the image needs it."""
     with suppress(ValueError):
-        return decode(*arguments)[0]
+        pixels, largest = decode(*arguments[:-1], arguments[-1] or 65535)
+        return pixels if arguments[-1] or not 0 < largest <= 255 else None
     return None
+
+
+def white_of(paths: Iterable[Path]) -> int:
+    """What stands for white in the deep images among these. Programs often save 8-bit values in a wider type."""
+    for path in paths:
+        with suppress(ValueError), _open(path) as image:
+            if image.mode.startswith("I") and np.asarray(image).max() > 255:
+                return 65535
+    return 255
 
 
 def _to_eight_bits(image: "Image", white: int) -> "Image":

@@ -25,6 +25,11 @@ class IBasicBlock(nn.Module):
 class IResNet(nn.Module):
     """From square RGB faces of `size` pixels to embeddings of `num_features`, in four stages of `depths` blocks."""
 
+    layer1: nn.Sequential
+    layer2: nn.Sequential
+    layer3: nn.Sequential
+    layer4: nn.Sequential
+
     def __init__(
         self, depths: Sequence[int], num_features: int = 512, dropout: float = 0.0, size: int = 112, width: int = 64
     ) -> None:
@@ -47,9 +52,8 @@ class IResNet(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[1:] != (3, self.size, self.size):
             raise ValueError(f"IResNet needs (N, 3, {self.size}, {self.size}) but got {x.shape}. Resize, or set size=.")
-        for layer in self.children():
-            x = layer(x)
-        return x
+        x = self.layer4(self.layer3(self.layer2(self.layer1(self.prelu(self.bn1(self.conv1(x)))))))
+        return self.features(self.fc(self.dropout(self.flatten(self.bn2(x)))))
 
 
 def iresnet18(num_features: int = 512, dropout: float = 0.0, size: int = 112) -> IResNet:

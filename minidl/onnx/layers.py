@@ -192,12 +192,16 @@ def _resize(
     factors = [given.get(axis, old) / old if sizes else given.get(axis, 1) for axis, old in enumerate(x.shape)]
     new = [math.floor(round(old * factor, 4)) for old, factor in zip(x.shape, factors)]
     # Where `interpolate` means the same it is used, so that an export has Resize again, for any size.
-    name = {("nearest", 4): "nearest", ("linear", 4): "bilinear"}.get((mode, x.ndim))
+    linear = {3: "linear", 4: "bilinear", 5: "trilinear"}.get(x.ndim)
+    name = {"nearest": linear and mode, "linear": linear}.get(mode)
+    corners = grid == "align_corners"
     usual = (
-        (grid, nearest_mode) == ("asymmetric", "floor") if name == "nearest" else "half" in grid and 1 not in new[2:]
+        (grid, nearest_mode) == ("asymmetric", "floor")
+        if mode == "nearest"
+        else grid != "asymmetric" and 1 not in new[2:]
     )
     if name and usual and factors[:2] == [1, 1] and (sizes or all(one % 1 == 0 for one in factors)):
-        return F.interpolate(x, new[2:] if sizes else None, None if sizes else factors[2:], name)
+        return F.interpolate(x, new[2:] if sizes else None, None if sizes else factors[2:], name, corners or None)
     first = next((axis for axis, factor in enumerate(factors) if factor != 1), x.ndim - 1)
     settings = [(factor, mode, grid, nearest_mode, cubic_coeff_a) for factor in factors]
     return resampling.resample(x, tuple(map(resampling.Resampling, [_taps] * x.ndim, x.shape, new, settings))[first:])

@@ -64,6 +64,7 @@ class File:
             raise NotImplementedError(f"{path} uses what md.onnx.load lacks: {', '.join(sorted(self._unsupported))}.")
 
     def _read(self, proto: Any) -> None:
+        _check_text(proto)
         self.opset = next((one.version for one in proto.opset_import if one.domain in _STANDARD), None)
         if not (proto.opset_import and proto.graph.output):
             raise _Damaged("it has no outputs or no opset")
@@ -136,6 +137,8 @@ class File:
             if operator == "Constant" and len(attributes) == 1 and not {"value_string", "sparse_value"} & {*attributes}:
                 ((kind, value),) = attributes.items()
                 self.arrays[outputs[0]] = np.asarray(value, np.float32 if "float" in kind else None)
+                if self.arrays[outputs[0]].dtype.kind in "OU":
+                    self._unsupported.add("constants that are not numbers")
                 continue
             for taken, key in ((True, "then_branch"), (False, "else_branch")) if operator == "If" else ():
                 branch, inner = attributes.pop(key), f"{prefix}{number}/{key}/"
@@ -157,6 +160,20 @@ class File:
             inspect.signature(FUNCTIONS[operator]).bind(*range(inputs), **attributes, **facts)
         except TypeError as error:
             self._unsupported.add(f"{operator} ({error})")
+
+
+def _check_text(message: Any) -> None:
+    """Protocol buffers give a string that is not UTF-8 as bytes, and raise nothing."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            found = getattr(message, field.name)
+            if hasattr(found, "DESCRIPTOR") and not message.HasField(field.name):
+                continue
+            for one in found if hasattr(found, "extend") else [found]:
+                if isinstance(one, bytes):
+                    raise _Damaged(f"{one[:40]!r} is not text")
+                if field.type == field.TYPE_MESSAGE:
+                    _check_text(one)
 
 
 class _Damaged(Exception):

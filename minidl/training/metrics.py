@@ -22,6 +22,7 @@ from minidl.backend.core.device import Device
 from minidl.backend.core.operators import where
 from minidl.backend.core.reductions import sum_of
 from minidl.backend.core.scalar import Scalar, TableSymbol
+from minidl.costs import ProbabilityBCE
 from minidl.costs.reports import listening
 from minidl.data.parts import each, first
 from minidl.tensors.tensor import Tensor, require_tensor
@@ -232,7 +233,7 @@ class _AccuracyByCost(Accuracy):
 
     def terms(self, prediction: Any, target: Any) -> Any:
         (scores, labels), kind = _pair(self, prediction, target), getattr(_judge.get(), "target_kind", None)
-        if kind == "binary" and self.k == 1:
+        if (kind == "binary" or _even_odds(_judge.get())) and self.k == 1:
             return _agreement(self, scores, labels)
         if kind == "values" and scores.shape[1:2] in ((), (1,)):
             raise ValueError(
@@ -248,10 +249,15 @@ def _pair(metric: Mean, prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
     return first(prediction).detach(), first(target)
 
 
+def _even_odds(cost: Any) -> float:
+    """The score above which a yes-or-no prediction means yes."""
+    return 0.5 if isinstance(cost, ProbabilityBCE) else 0
+
+
 def _agreement(metric: Mean, scores: Tensor, target: Tensor) -> Tensor:
     if scores.size != target.size:
         raise ValueError(f"{metric.name} needs a target for each of the scores {scores.shape} but got {target.shape}.")
-    return (scores > 0) == (target.reshape(scores.shape) > 0.5)
+    return (scores > _even_odds(_judge.get())) == (target.reshape(scores.shape) > 0.5)
 
 
 def named_metrics(given: Any) -> dict[str, Any]:
@@ -334,11 +340,11 @@ class Tally:
                 self.metrics[name].update(*pair)
         finally:
             _judge.reset(token)
-        return (*pair, _counted(cost, *map(first, pair))) if self._outside() else None
+        return (*pair, _counted(cost, *map(first, pair)), _even_odds(cost)) if self._outside() else None
 
-    def add_outside(self, batch: tuple[Any, Any, Tensor | None]) -> None:
+    def add_outside(self, batch: tuple[Any, Any, Tensor | None, float]) -> None:
         """Show the whole batch to the metrics that run on the host, without the rows whose one label is ignored."""
-        *whole, counted = (each(self._ranks.joined, one) for one in batch)
+        *whole, counted = (each(self._ranks.joined, one) for one in batch[:3])
         if counted is not None and counted.size == len(counted):
             rows = np.flatnonzero(counted.numpy())
             if not len(rows):
@@ -346,7 +352,8 @@ class Tally:
             if len(rows) < len(counted):
                 whole = [each(lambda one: one[rows] if getattr(one, "ndim", 0) else one, part) for part in whole]
         for metric in self._outside().values():
-            metric.update(*whole)
+            shifted = batch[3] and isinstance(metric, judging.F1)
+            metric.update(first(whole[0]) - batch[3] if shifted else whole[0], whole[1])
 
     def loss(self) -> float:
         """The loss so far, over all ranks. Waits for the device."""

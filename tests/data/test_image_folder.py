@@ -74,3 +74,15 @@ def test_a_run_resumes_inside_an_epoch_bit_for_bit(device, folder, tmp_path):
     source, augment = data.ImageFolder(folder, 8, workers=1), data.Augment(1 / 255, crop=(0.5, 1), hue=0.1, mixup=0.4)
     fit(checkpoint=tmp_path / "run.h5", callbacks=[Stop()])
     assert fit(checkpoint=tmp_path / "run.h5", resume=True) == fit()
+
+
+@pytest.mark.parametrize(
+    ("stored", "wanted"), [({"2": 200}, [200]), ({"10": 200}, [200]), ({"0": 200, "10": 51400}, [1, 200])]
+)
+def test_the_scale_of_deep_images_does_not_depend_on_which_are_measured(folder, stored, wanted):
+    for name, value in stored.items():
+        Image.fromarray(np.full((9, 9), value, "uint16")).save(folder / "cat" / f"{name}.png")
+    source = data.ImageFolder(folder, 8, workers=0, skip_unreadable=True)
+    found = {source.path(row).stem: pixels.max() for row, pixels in enumerate(read(source))}
+    assert [found[name] for name in stored] == wanted
+    np.testing.assert_array_equal(read(source), data.read_images(folder, 8).x)

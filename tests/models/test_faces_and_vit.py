@@ -81,3 +81,9 @@ def test_vit_loads_as_published_and_gives_its_logits(device):
     with md.no_grad():
         logits = model(x).numpy()
     np.testing.assert_allclose(logits, vit(load_file(path), torch.tensor(x.numpy()), 12, 12), rtol=0, atol=1e-3)
+
+
+def test_a_head_that_is_kept_on_an_iresnet_does_not_join_its_forward():
+    model = models.IResNet((1, 1, 1, 1), 8, size=16, width=4).eval()
+    model.head = md.modules.Linear(8, 3)
+    assert model(md.zeros((2, 3, 16, 16))).shape == (2, 8)

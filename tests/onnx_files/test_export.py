@@ -239,6 +239,16 @@ def test_a_u_net_pads_and_crops_by_the_difference_of_two_sizes(tmp_path):
     check(tmp_path / "model.onnx", Of(joined, nn.ConvTranspose2d(1, 1, 4, 4)), (1, 32, 32), shapes, free_axes=free)
 
 
+def test_resizing_and_global_pooling_keep_their_free_axes_when_exported_again(tmp_path):
+    def resized(x):
+        y = F.interpolate(F.max_pool2d(x, 2), x.shape[2:], mode="bilinear", align_corners=True)
+        return y, F.adaptive_max_pool2d(x, 1), F.interpolate(x.flatten(2), scale_factor=2, mode="linear")
+
+    path, free = tmp_path / "model.onnx", {"input": {0: "batch", 2: "height", 3: "width"}}
+    check(path, Of(resized), (2, 12, 16), [(2, 2, 9, 30)], free_axes=free)
+    check(path, md.onnx.load(path), (2, 12, 16), [(2, 2, 9, 30)])
+
+
 def test_packed_sequences_export(tmp_path):
     def packed(x, lstm):
         counts = md.maximum(lengths(x), 1)

@@ -140,3 +140,11 @@ def test_damage_and_weights_outside_the_folder_are_refused(tmp_path):
         path.write_bytes(outside.SerializeToString())
         with pytest.raises(ValueError, match="outside its folder"):
             md.onnx.load(path)
+
+
+@pytest.mark.parametrize("name", [b"Gemm", b"weight", b"transB"])
+def test_a_name_that_is_no_longer_text_is_damage(name, tmp_path):
+    md.onnx.export(path := tmp_path / "model.onnx", md.modules.Linear(4, 3), md.zeros((1, 4)))
+    path.write_bytes(path.read_bytes().replace(name, b"\xff" + name[1:]))
+    with pytest.raises(ValueError, match="truncated or damaged"):
+        md.onnx.load(path)

@@ -79,3 +79,9 @@ def test_partial_fc_is_validated_on_unseen_identities(device):
     history = trainer.fit(x[y < 6], y[y < 6], validation=(x[y >= 6], y[y >= 6]), callbacks=[best])
     assert list(history) == ["loss", "val_recall@1", "val_tar@1e-2"]
     assert best.best == pytest.approx(training.TrueAcceptRate(0.01)(trainer.predict(x[y >= 6]), y[y >= 6]))
+
+
+def test_probabilities_mean_yes_above_a_half(device):
+    trainer = md.Trainer(nn.Identity(), costs.ProbabilityBCE(), metrics=["accuracy", "precision", "recall", "auc"])
+    results = trainer.evaluate([[0.1], [0.2], [0.7], [0.4], [0.9]], [0.0, 0.0, 0.0, 1.0, 1.0])
+    assert [*results.values()][1:] == pytest.approx([3 / 5, 1 / 2, 1 / 2, 5 / 6])
