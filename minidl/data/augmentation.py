@@ -187,11 +187,9 @@ class Augment:
                 "Augment flips, shifts and cuts images of shape (N, C, H, W) or (N, H, W) but got samples of shape "
                 f"{samples.shape[1:]}. Reshape them, or keep only scale, mean and std."
             )
-        size = self._size or samples.shape[2:]
-        if any(side > stored for side, stored in zip(size, samples.shape[2:])):
-            raise ValueError(f"Augment(size={size}) needs images at least that large but got {samples.shape[2:]}.")
+        size, centre = self._size or samples.shape[2:], self._centre(samples)
         if not changes:
-            return gather(self._centre(samples), rows, dtype, *self._line_for(samples, dtype)), None
+            return gather(centre, rows, dtype, *self._line_for(samples, dtype)), None
         shape = (samples.shape[0] if rows is None else rows.size, samples.shape[1], *size)
         if self._moves[1] >= min(shape[2:]):
             raise ValueError(
@@ -220,7 +218,9 @@ class Augment:
         return Tensor(batch), Tensor(own[-1].reshape(shape[0])) if partner else None
 
     def _centre(self, images: Any) -> Any:
-        sides = zip(self._size or (), images.shape[-2:])
+        sides = [*zip(self._size or (), images.shape[-2:])]
+        if any(side > stored for side, stored in sides):
+            raise ValueError(f"Augment(size={self._size}) needs images at least that large, not {images.shape[-2:]}.")
         return images[..., *(slice((stored - side) // 2, (stored + side) // 2) for side, stored in sides)]
 
     def _normalised(self, x: Tensor) -> Tensor:

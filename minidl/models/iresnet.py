@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from minidl import modules as nn
-from minidl.models.resnet import convolution, shortcut
+from minidl.models.resnet import convolution, shortcut, stages
 from minidl.tensors import Tensor
 
 
@@ -25,25 +25,14 @@ class IBasicBlock(nn.Module):
 class IResNet(nn.Module):
     """From square RGB faces of `size` pixels to embeddings of `num_features`, in four stages of `depths` blocks."""
 
-    layer1: nn.Sequential
-    layer2: nn.Sequential
-    layer3: nn.Sequential
-    layer4: nn.Sequential
-
     def __init__(
         self, depths: Sequence[int], num_features: int = 512, dropout: float = 0.0, size: int = 112, width: int = 64
     ) -> None:
         super().__init__()
-        if len(depths) != 4 or min(depths) < 1:
-            raise ValueError(f"IResNet needs four depths of at least 1, such as (2, 2, 2, 2), but got {depths}.")
         self.size = size
         self.conv1, self.bn1, self.prelu = convolution(3, width, 3), nn.BatchNorm2d(width), nn.PReLU(width)
-        inputs = width
-        for number, depth in enumerate(depths):
-            outputs = width * 2**number
-            later = (IBasicBlock(outputs, outputs, 1) for _ in range(depth - 1))
-            self.add_module(f"layer{number + 1}", nn.Sequential(IBasicBlock(inputs, outputs, 2), *later))
-            inputs, size = outputs, (size + 1) // 2
+        self.layer1, self.layer2, self.layer3, self.layer4 = stages("IResNet", IBasicBlock, depths, width, width, 2)
+        inputs, size = 8 * width, (size + 15) // 16
         self.bn2, self.flatten, self.dropout = nn.BatchNorm2d(inputs), nn.Flatten(), nn.Dropout(dropout)
         self.fc, self.features = nn.Linear(inputs * size * size, num_features), nn.BatchNorm1d(num_features)
         for name, parameter in self.features.named_parameters():

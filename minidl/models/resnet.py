@@ -1,6 +1,6 @@
 """The ImageNet ResNets of He et al. (2015), with torchvision's and timm's parameter names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from minidl import functional as F, modules as nn
 from minidl.tensors import Tensor
@@ -18,6 +18,19 @@ def shortcut(inputs: int, outputs: int, stride: int) -> nn.Module:
     if inputs == outputs and stride == 1:
         return nn.Identity()
     return nn.Sequential(convolution(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
+
+
+def stages(
+    name: str, block: Callable[..., nn.Module], depths: Sequence[int], inputs: int, width: int, stride: int
+) -> list[nn.Sequential]:
+    """Four runs of blocks. The first has this width and stride; each later one twice the channels and half the size."""
+    if len(depths) != 4 or min(depths) < 1:
+        raise ValueError(f"{name} needs four depths of at least 1, such as (2, 2, 2, 2), but got {depths}.")
+    made = []
+    for depth in depths:
+        made.append(nn.Sequential(block(inputs, width, stride), *(block(width, width, 1) for _ in range(depth - 1))))
+        inputs, width, stride = width, 2 * width, 2
+    return made
 
 
 class BasicBlock(nn.Module):
@@ -58,21 +71,10 @@ class ResNet(nn.Module):
         self, depths: Sequence[int], bottleneck: bool = False, num_classes: int = 1000, in_channels: int = 3
     ) -> None:
         super().__init__()
-        if len(depths) != 4 or min(depths) < 1:
-            raise ValueError(f"ResNet needs four depths of at least 1, such as (2, 2, 2, 2), but got {depths}.")
         block, width = (Bottleneck, 256) if bottleneck else (BasicBlock, 64)
-
-        def stage(inputs: int, outputs: int, stride: int, depth: int) -> nn.Sequential:
-            return nn.Sequential(
-                block(inputs, outputs, stride), *(block(outputs, outputs, 1) for _ in range(depth - 1))
-            )
-
         self.conv1, self.bn1 = convolution(in_channels, 64, 7, 2), nn.BatchNorm2d(64)
         self.relu, self.maxpool = nn.ReLU(), nn.MaxPool2d(3, stride=2, padding=1)
-        self.layer1 = stage(64, width, 1, depths[0])
-        self.layer2 = stage(width, 2 * width, 2, depths[1])
-        self.layer3 = stage(2 * width, 4 * width, 2, depths[2])
-        self.layer4 = stage(4 * width, 8 * width, 2, depths[3])
+        self.layer1, self.layer2, self.layer3, self.layer4 = stages("ResNet", block, depths, 64, width, 1)
         self.avgpool = nn.AdaptiveAvgPool2d(1)
         self.fc = nn.Linear(8 * width, num_classes)
 

@@ -140,7 +140,7 @@ def export(
                 if not _agree(functools.partial(call, model, inputs, augment, tensors), loaded, tensors):
                     limits.append(f"at {label}=1, where it gives another result")
     if limits:
-        warnings.warn(f"{path} differs from the model {'; and '.join(limits)}.", stacklevel=2)
+        warnings.warn("\n".join(f"{path} differs from the model {limit}." for limit in limits), stacklevel=2)
 
 
 @contextmanager

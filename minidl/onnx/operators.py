@@ -133,7 +133,7 @@ def _cumsum(x: Tensor, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Te
 def _pad(x: Tensor, pads: Any, constant_value: Any = None, axes: Any = None, *, mode: str = "constant") -> Tensor:
     pairs = dict(zip(np.array(axes or range(x.ndim)) % x.ndim, zip(pads, pads[len(pads) // 2 :])))
     amounts = [one for axis in reversed(range(x.ndim)) for one in pairs.get(axis, (0, 0))]
-    while amounts[-2:] == [0, 0]:
+    while mode != "constant" and amounts[-2:] == [0, 0]:  # A constant one stays, as it may pad at other sizes.
         del amounts[-2:]
     if mode != "constant" and min(amounts, default=0) < 0:  # What is cropped away is not mirrored.
         x, amounts = F.pad(x, [min(one, 0) for one in amounts]), [max(one, 0) for one in amounts]

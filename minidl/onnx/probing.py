@@ -35,8 +35,8 @@ class Probes:
         self._merge(self.runs)
         if {*given} - {BATCH}:
             self._scatter(given)
+        base = {label: 2 if label == BATCH else size for label, size in near.items()}
         for label, size in given.items():
-            base = {name: 2 if name == BATCH else one if one > 1 else near[name] for name, one in given.items()}
             far = sorted({*_FAR, size // 4, size, size * 8, size * 64} - {0, 1})
             self._explore(base, label, near[label], [one for one in far if one >= near[label]])
             self._explore(base, label, near[label], [one for one in reversed(far) if one < near[label]])
@@ -60,19 +60,18 @@ class Probes:
         return True
 
     def _scatter(self, given: Mapping[str, int]) -> None:
-        """Sizes with all kinds of remainder, since a network that halves an image treats odd and even ones apart."""
+        """The example's sizes, and some with all kinds of remainder, which a network that halves images tells apart."""
         generator = np.random.default_rng(0)
+        ends = {name: (2, 8) if name == BATCH else (size // 2 + 2, size + 64) for name, size in given.items()}
+        drawn = [{label: int(generator.integers(*both)) for label, both in ends.items()} for _ in range(_SCATTERED)]
         try:
-            for _ in range(_SCATTERED):
-                ends = {
-                    label: (2, 8) if label == BATCH else (size // 2 + 2, size + 64) for label, size in given.items()
-                }
-                sizes = {label: int(generator.integers(*both)) for label, both in ends.items()}
+            for sizes in ({label: max(size, 2) for label, size in given.items()}, *drawn):
                 self._holds_at(sizes)
         except MemoryError:
             pass
         except Unexportable as error:
-            self.limits.append(f"at {', '.join(f'{label}={size}' for label, size in sizes.items())}: it lacks {error}")
+            listed = ", ".join(f"{label}={size}" for label, size in sizes.items())
+            self.limits.append(f"at {listed}, because of {error}")
 
     def _explore(self, base: dict[str, int], label: str, good: int, outwards: list[int]) -> None:
         """Go outwards. If the model refuses the farthest sizes, as beyond its context, find the last that it takes."""
@@ -86,7 +85,7 @@ class Probes:
         except MemoryError:
             pass
         except Unexportable as error:
-            self.limits.append(f"at {label}={size}, though it agrees at {good}: it lacks {error}")
+            self.limits.append(f"at {label}={size}, though it agrees at {good}, because of {error}")
 
     def _near(self, given: Mapping[str, int]) -> dict[str, int]:
         """Runs in which all axes vary, so that no two can be confused. Returns the sizes of the last."""

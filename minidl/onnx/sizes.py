@@ -41,6 +41,8 @@ class Merger:
         self._note(inputs)
         ordered = []
         for step, *others in itertools.zip_longest(*steps):
+            if any(other != step for other in others):
+                step, *others = map(_as_global, runs, (step, *others))
             if step is None or any(other != step for other in others):
                 layer = next(one for one in (step, *others) if one is not None).layer
                 raise Unexportable(f"{layer}, which runs other operations at other sizes. {_ADVICE}")
@@ -134,6 +136,19 @@ class Merger:
         if key not in self._made:
             self._made[key] = self.graph.Shape(Value(name, dtypes.int64), start=axis, end=axis + 1)
         return self.graph.Mul(self._made[key], self._product(factors[1:])) if factors[1:] else self._made[key]
+
+
+def _as_global(run: Graph, step: Any) -> Any:
+    """Pooling whose window is the whole input, in the form that does not name its size."""
+    if (
+        step is None
+        or step.operator not in ("MaxPool", "AveragePool")
+        or step.outputs[1:]
+        or any(step.attributes["pads"])
+    ):
+        return step
+    whole = run.shapes.get(step.inputs[0], ())[2:] == tuple(step.attributes["kernel_shape"])
+    return step._replace(operator=f"Global{step.operator}", attributes={}) if whole else step
 
 
 def _line(sizes: np.ndarray, wanted: np.ndarray, most: int = 256) -> tuple[int, int, int] | None:

@@ -177,6 +177,8 @@ def test_the_file_normalises_and_keeps_names(device, tmp_path):
     )
     assert md.onnx.load(path).classes == ["é", '"b"'] and model.training
     assert [*loaded.state_dict()] == ["1.weight", "1.bias"]
+    with pytest.raises(ValueError, match="at least that large"):
+        md.onnx.export(path, nn.Identity(), pixels, augment=data.Augment(size=8))
 
 
 def test_integer_inputs_stay_integers_unless_the_model_needs_floats(tmp_path):
@@ -219,6 +221,7 @@ def test_a_bound_on_a_size_is_in_the_file(function, example, tmp_path):
         ),
         (lambda x: F.pad(x, (0, 0, 0, -x.shape[1] % 32)), ".*time="),
         (lambda x: x + 1 if x.shape[1] == 1 else x * 2, "time=1"),
+        (lambda x: x + 1 if x.shape[1] == 6 else x * 2, "batch=2, time=6"),
         (lambda x: x.sum(1).squeeze(), "batch=1"),
         (lambda x: (md.tanh(x) if x.shape[1] > 40 else x) + md.ones((45, 3))[md.arange(x.shape[1])], ".*time=4"),
     ],
@@ -237,12 +240,14 @@ def test_a_u_net_pads_and_crops_by_the_difference_of_two_sizes(tmp_path):
 
     free, shapes = {"input": {0: "batch", 2: "height", 3: "width"}}, [(2, 1, 8 + one, 99 - one) for one in range(4)]
     check(tmp_path / "model.onnx", Of(joined, nn.ConvTranspose2d(1, 1, 4, 4)), (1, 32, 32), shapes, free_axes=free)
+    check(tmp_path / "again.onnx", md.onnx.load(tmp_path / "model.onnx"), (1, 32, 32), shapes)
 
 
 def test_resizing_and_global_pooling_keep_their_free_axes_when_exported_again(tmp_path):
     def resized(x):
         y = F.interpolate(F.max_pool2d(x, 2), x.shape[2:], mode="bilinear", align_corners=True)
-        return y, F.adaptive_max_pool2d(x, 1), F.interpolate(x.flatten(2), scale_factor=2, mode="linear")
+        pooled = F.adaptive_max_pool2d(x, 1) + F.avg_pool2d(x, x.shape[2:])
+        return y, pooled, F.interpolate(x.flatten(2), scale_factor=2, mode="linear")
 
     path, free = tmp_path / "model.onnx", {"input": {0: "batch", 2: "height", 3: "width"}}
     check(path, Of(resized), (2, 12, 16), [(2, 2, 9, 30)], free_axes=free)
