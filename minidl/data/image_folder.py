@@ -122,8 +122,9 @@ class ImageFolder:
     def _checked(self, file: int, pixels: np.ndarray | None) -> np.ndarray:
         """What a worker could not read is tried here, where the program's Pillow plug-ins are, and errors are seen."""
         if pixels is None:
-            pixels, largest = images.decode(*self._job(file)[:-1], self._white[0] or 65535)
-            if 0 < largest <= 255 and not self._white[0]:
+            path, channels, height, width, white = self._job(file)
+            pixels, largest = images.decode(path, channels, height, width, white or 65535)
+            if 0 < largest <= 255 and not white:
                 self._white[0] = images.white_of(map(self._path, range(len(self._ends))))
                 return self._checked(file, None)
         return pixels

@@ -147,9 +147,10 @@ def decode(path: Path, channels: int, height: int, width: int, white: int) -> tu
 def attempt(arguments: tuple[Any, ...]) -> np.ndarray | None:
     """The pixels that `decode` gives for these arguments. None if it cannot read the file, or if they lack `white`
     and the image needs it."""
+    path, channels, height, width, white = arguments
     with suppress(ValueError):
-        pixels, largest = decode(*arguments[:-1], arguments[-1] or 65535)
-        return pixels if arguments[-1] or not 0 < largest <= 255 else None
+        pixels, largest = decode(path, channels, height, width, white or 65535)
+        return pixels if white or not 0 < largest <= 255 else None
     return None
 
 

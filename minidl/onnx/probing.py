@@ -75,16 +75,30 @@ class Probes:
 
     def _explore(self, base: dict[str, int], label: str, good: int, outwards: list[int]) -> None:
         """Go outwards. If the model refuses the farthest sizes, as beyond its context, find the last that it takes."""
-        refused = None
+        refused, before = None, None  # The latter is what held until an expression first had to change.
+
+        def holds(size: int) -> bool:
+            nonlocal before
+            runs, steps = self.runs, len(self.merger.steps)
+            found = self._holds_at(base | {label: size})
+            if len(self.merger.steps) != steps:  # One size is little evidence for the new expression.
+                before = before or (runs, good, size)
+                for between in np.linspace(good, size, 10, dtype=int)[1:-1].tolist():
+                    self._holds_at(base | {label: between})
+            return found
+
         try:
             for size in outwards:
-                good, refused = (size, None) if self._holds_at(base | {label: size}) else (good, refused or size)
+                good, refused = (size, None) if holds(size) else (good, refused or size)
             while refused and abs(refused - good) > 1:
                 size = (refused + good) // 2
-                good, refused = (size, refused) if self._holds_at(base | {label: size}) else (good, size)
+                good, refused = (size, refused) if holds(size) else (good, size)
         except MemoryError:
             pass
         except Unexportable as error:
+            if before:
+                runs, good, size = before
+                self._merge(runs)
             self.limits.append(f"at {label}={size}, though it agrees at {good}, because of {error}")
 
     def _near(self, given: Mapping[str, int]) -> dict[str, int]:

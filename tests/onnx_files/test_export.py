@@ -222,6 +222,7 @@ def test_a_bound_on_a_size_is_in_the_file(function, example, tmp_path):
         (lambda x: F.pad(x, (0, 0, 0, -x.shape[1] % 32)), ".*time="),
         (lambda x: x + 1 if x.shape[1] == 1 else x * 2, "time=1"),
         (lambda x: x + 1 if x.shape[1] == 6 else x * 2, "batch=2, time=6"),
+        (lambda x: x * (1 if len(x) < 50 else 2), "batch=64, though it agrees at 8"),  # Not (batch + 31) // 32.
         (lambda x: x.sum(1).squeeze(), "batch=1"),
         (lambda x: (md.tanh(x) if x.shape[1] > 40 else x) + md.ones((45, 3))[md.arange(x.shape[1])], ".*time=4"),
     ],
