@@ -17,7 +17,7 @@ def normal(*shape, seed=0):
 
 
 def to_numpy(x):
-    x = x.detach().double() if isinstance(x, torch.Tensor) else x
+    x = x.detach().double().cpu() if isinstance(x, torch.Tensor) else x
     return np.asarray(x.numpy() if hasattr(x, "numpy") else x).astype(np.float64)
 
 

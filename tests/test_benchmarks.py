@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -20,6 +19,8 @@ from benchmarks import (
     report,
     results,
     runner,
+    shapes,
+    sweep,
     with_minidl,
     with_torch,
     worker,
@@ -280,15 +281,12 @@ def test_the_report_writes_nothing_if_a_mark_is_missing(pages):
     assert [path.read_bytes() for path in (pages / "docs").iterdir()] == [before]
 
 
-def test_each_family_of_the_sweep_runs_in_both_libraries(device):
-    script = f"""
-from benchmarks import shapes, sweep
-for problem in {{one.family: one for one in shapes.problems(2**8)[::-1]}}.values():
-    step, holder = sweep.with_minidl_kernels(problem, {device!r})
+@pytest.mark.parametrize(
+    "problem", [*{one.family: one for one in shapes.problems(2**8)[::-1]}.values()], ids=lambda one: one.family
+)
+def test_each_family_of_the_sweep_runs_in_both_libraries(device, problem):
+    step, holder = sweep.with_minidl_kernels(problem, device)
     step()
-    operands = sweep._operands(sweep.torch, problem, "cpu")
-    assert holder.grad.shape == problem.function(sweep.torch, *operands).shape, problem.name
+    operands = sweep._operands(torch, problem, "cpu")
+    assert holder.grad.shape == problem.function(torch, *operands).shape
     sweep.with_torch_kernels(problem, "cpu")()
-"""
-    # In a process of its own, since importing minidl.torch makes some released spellings ambiguous.
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

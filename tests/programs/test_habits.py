@@ -10,7 +10,7 @@ MISTAKES = [
     (lambda x: md.zeros(2, 3, 4), TypeError, "shape is one tuple"),
     (lambda x: md.randn(2, 3), TypeError, "shape is one tuple"),
     (lambda x: x.to("float16"), ValueError, "use astype"),
-    (lambda x: nn.Linear(3, 2).to(np.float64), ValueError, "use astype"),
+    (lambda x: nn.Linear(3, 2).to("float64"), ValueError, "use astype"),
     (lambda x: md.grad([x.sum()], [x]), TypeError, "one tensor as the output but got list"),
     (lambda x: md.grad(2 * x, x, md.ones_like(x)), TypeError, "grad_output="),
     (lambda x: nn.LeakyReLU(True), TypeError, "LeakyReLU.*negative_slope but got True"),

@@ -23,6 +23,9 @@ class Deferred:
 
     write = read
 
+    def knows(self, buffer):
+        return False
+
     def run(self):
         for device, works in self.launches:
             for view in (view for work in works for view in work.outputs if view.buffer.memory is None):

@@ -92,6 +92,7 @@ template <int FIRST, int END, class R> INLINE void merge_in_warp(R& state) {
 
 // Merges the states of LANES threads that lie STRIDE apart, and leaves the result in all of them.
 template <int LANES, int STRIDE, class R, int N> INLINE void merge_lanes(R (&state)[N], void* memory) {
+    static_assert(STRIDE <= 32, "A warp must hold a thread of each state that its block merges.");
     constexpr int SPAN = LANES * STRIDE, WARPS = SPAN / 32;
 #pragma unroll
     for (int k = 0; k < N; ++k) merge_in_warp<STRIDE, (SPAN < 32 ? SPAN : 32)>(state[k]);

@@ -81,7 +81,7 @@ def closing(kernel: Kernel, schedule: Schedule) -> Schedule:
     """The schedule of a last launch that only merges the parts' results for each outer element."""
     lanes = min(_power_of_two(schedule.parts / 2), THREADS)
     if saves_by_part(kernel, schedule):
-        return Schedule(1, THREADS // min(lanes, 16), min(lanes, 16))
+        return Schedule(1, 16, 16) if lanes >= 16 else Schedule(1, 32, 8)
     return Schedule(1, THREADS // lanes, lanes, rows=True)
 
 

@@ -106,7 +106,8 @@ class Writer:
         for node in sorted(needed, key=lambda found: bool(found.args)):
             value = self._value(point, node)
             point.values[node] = self.let("t", value)
-            if value.lanes > 1 and not (node.is_load and value.op == "load" and value.detail.vector):
+            is_new = point.values[node] is not value
+            if is_new and value.lanes > 1 and not (node.is_load and value.op == "load" and value.detail.vector):
                 lane_by_lane.append(self.body.pop())
         self.body += lane_by_lane
 

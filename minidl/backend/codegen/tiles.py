@@ -131,7 +131,8 @@ class TileWriter(Writer):
             return super()._value(point, node)
         axis, last = slot.strides.index(1), len(slot.strides) - 1
         size = self._tile[axis]
-        if self.kernel.shape[axis] % size or not is_vectorised(slot, self.aligned[node.detail], size, axis):
+        whole = size.bit_count() == 1 and self.kernel.shape[axis] % size == 0
+        if not whole or not is_vectorised(slot, self.aligned[node.detail], size, axis):
             return super()._value(point, node)
         step, picked = self._sum(point.coordinates[axis])[None] % size, []
         for lane in range(point.lanes):

@@ -10,6 +10,7 @@ from minidl.backend.core.view import View
 from minidl.compiler.trace import Trace, Uses, reads, sole_store, writes
 
 _MOST_SUMMED = 2**20  # Summing slows a product down. Past this it is better done by the kernel that makes the factor.
+_LONGEST_SUM = 2**11  # A product that sums is not split along its depth, so a long one leaves most of the GPU idle.
 
 
 def absorb_biases(trace: Trace) -> None:
@@ -67,6 +68,6 @@ def _with_sums(product: Matmul, work: Launch) -> Work | None:
     summed = Access(factor.buffer, factor.offset, Slot(True, factor.dtype, (factor.element_strides[2], 1)))
     if (kernel.shape, kernel.inner, work.accesses[0]) != (factor.shape[:0:-1], (0,), summed):
         return None
-    if factor.element_strides[1] != 1 or kernel.size > _MOST_SUMMED:
+    if factor.element_strides[1] != 1 or kernel.size > _MOST_SUMMED or factor.shape[2] > _LONGEST_SUM:
         return None
     return replace(product, outputs=(*product.outputs, View(sums.buffer, factor.dtype, factor.shape[1:2], (1,))))

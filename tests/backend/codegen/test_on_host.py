@@ -4,12 +4,14 @@ import functools
 import shutil
 
 import pytest
-from backend.codegen.cases import CASES, batches, reductions
+from backend.codegen.cases import CASES, array, batches, convolve, reductions
 from backend.codegen.host import PROCESSORS, Host, one_source, programs_for
 from backend.codegen.trials import capture
 
 from minidl.backend.codegen.program import alignment
-from minidl.backend.codegen.schedule import choose
+from minidl.backend.codegen.schedule import _guesses, choose, saves_by_part
+from minidl.backend.core.compute import compute
+from minidl.backend.core.reductions import sum_of
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no g++")
 
@@ -29,6 +31,24 @@ def test_generated_source_agrees_with_numpy(case, tmp_path):
     )
     host.run(trials, planned=False)
     host.run(trials, planned=True)
+
+
+@needs_compiler
+def test_the_schedules_of_a_whole_gpu_and_the_tuners_alternatives_agree_with_numpy(tmp_path):
+    def case():
+        convolve(128, (13, 22), (3, 3), padding=1)
+        compute(lambda x, y: (sum_of(x * y), x + y), array((700, 24)), array((700, 24), seed=1), axis=(0,))
+
+    trials = []
+    for trial in capture(case):
+        (work,) = trial.kernels
+        for schedule in dict.fromkeys(_guesses(work.kernel.collapsed, alignment(work), PROCESSORS)):
+            splits = (2, 33) if schedule.inner_lanes > 1 else (1,)
+            trials += [trial._replace(schedules=(schedule._replace(parts=parts),)) for parts in splits]
+    assert any(
+        saves_by_part(one.kernels[0].kernel.collapsed, *one.schedules) and one.schedules[0].parts > 1 for one in trials
+    )
+    Host([one for trial in trials for one in programs_for(trial, True)], tmp_path).run(trials, planned=True)
 
 
 @needs_compiler
