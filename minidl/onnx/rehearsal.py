@@ -55,8 +55,7 @@ class Rehearsal(Recorder):
                 for buffer in (one for one in buffers if one.memory is None):
                     if buffer.nbytes > self._budget:
                         raise MemoryError
-                    room = device.allocate(buffer.nbytes)
-                    buffer.memory, buffer.address = room.memory, room.address
+                    device.carve(device.allocate(buffer.nbytes), 0, buffer)
                 device.run([work])
                 device.status.raise_fault()
             if not buffers.isdisjoint(self.constants):  # The copy that a recording makes of host values is no write.
