@@ -168,8 +168,7 @@ def _inputs(
     """The call's inputs. The bias has the shape `whole` if there is one."""
     inputs = [_aligned(x.data) for x in (q, k, v)]
     if mask is not None:
-        # cuDNN's gradient is wrong for a bias that has one row for all queries.
-        shape = (*mask.shape[:2], q.shape[2] if q.dtype in dtypes.HALVES else mask.shape[2], k.shape[2])
+        shape = (*mask.shape[:3], k.shape[2])
         inputs.append(compute(_bias, mask.data, out=[empty_rows(q.data.buffer.device, whole or shape, q.dtype)]))
     return tuple(inputs if seeds is None else [*inputs, seeds])
 

@@ -45,6 +45,10 @@ def _build(context: Context, call: Attention) -> Operation | None:
     # Dropout's choices depend on the pieces, so the forward pass must then take those of the gradient.
     samples, share = _piece(call) if call.dropout or isinstance(call, AttentionGradient) else (batch, heads)
     operands = [_operand(port, view, samples, view.shape[1] * share // heads) for port, view in views.items()]
+    if call.biased and views["bias"].shape[2] < (length := views["q"].shape[2]):
+        # cuDNN's gradient is wrong for a bias with one row for all queries, so it is told of a row for each.
+        port, dtype, shape, strides = operands[3]
+        operands[3] = _Operand(port, dtype, (*shape[:2], length, shape[3]), (*strides[:2], 0, 1))
     with context.lock:
         graph = _plan(context, call, operands)
     if graph is None:
