@@ -131,3 +131,26 @@ def test_what_lies_beside_a_masks_rows_is_never_used(device):
         md.full((size,), np.nan, "bfloat16")
     for shape in ((3, 1, 1, 53), (37, 53)):
         check(*both(), *operands(*SHAPES["odd"]), normal(*shape) > -0.5, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("length", [64, 200])
+@pytest.mark.parametrize("causal", [False, True])
+def test_padding_that_all_queries_share(device, length, causal):
+    real = np.arange(length) < np.array([length, 9, length - 13]).reshape(3, 1, 1, 1)
+    visible = torch.ones(length, length, dtype=torch.bool).tril(0 if causal else length)
+    check(
+        lambda *x: attend(*x, is_causal=causal),
+        lambda q, k, v, mask: TF.scaled_dot_product_attention(q, k, v, mask & visible),
+        *operands(*[(3, 2, length, 64)] * 3),
+        real,
+        dtype="bfloat16",
+    )
+
+
+def test_dropout_under_padding_drops_the_same_weights_backwards(device):
+    q, k = (md.zeros((2, 3, 32, 32), "bfloat16") for _ in range(2))
+    v = md.tensor(np.broadcast_to(np.eye(32), q.shape), "bfloat16", requires_grad=True)
+    weights = attend(q, k, v, md.tensor(np.arange(32) < np.array([32, 16]).reshape(2, 1, 1, 1)), dropout_p=0.25)
+    found = weights.numpy().astype(float)
+    assert found[1, ..., :16].any() and not found[1, ..., 16:].any()
+    assert_close(md.grad(weights.sum(), v)[..., 0], found.sum(2), "bfloat16")
