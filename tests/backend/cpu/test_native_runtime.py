@@ -156,7 +156,9 @@ def test_work_that_returns_to_python_after_every_task_gives_the_same(pooled, mon
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
-def test_ctrl_c_stops_work_that_would_take_minutes(pooled):
+def test_ctrl_c_stops_work_that_would_take_minutes(pooled, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore the signal.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     compute_something()
     endless = md.ones((2**22,)).data.restride((2**22, 2**22), (0, 1))
     (timer := threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))).start()
