@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -71,10 +72,6 @@ class Deferred:
         raise NotImplementedError
 
 
-def _settled(gradient: Any) -> Any:
-    return gradient.dense() if isinstance(gradient, Deferred) else gradient
-
-
 def backward(
     start: Edge,
     gradient: Any,
@@ -114,9 +111,10 @@ def backward(
             gradients, needed = [], []
             for number in range(len(entry.dtypes)):
                 result = (entry, number)
-                gradients.append(_settled(arrived.pop(result, None)))
-                if wanted and result in wanted and gradients[-1] is not None:
-                    arrived[result] = gradients[-1]
+                value = arrived.pop(result, None)
+                gradients.append(value := value.dense() if isinstance(value, Deferred) else value)
+                if wanted and result in wanted and value is not None:
+                    arrived[result] = value
             for edge in entry.inputs:
                 needed.append(edge is not None and (useful is None or edge[0] in useful or edge in (wanted or ())))
             entry.check(create_graph)
@@ -126,7 +124,7 @@ def backward(
             if entry.saved and not retain_graph:
                 entry.saved = None
                 entry.free()
-        return {edge: _settled(value) for edge, value in arrived.items()}
+        return {edge: value.dense() if isinstance(value, Deferred) else value for edge, value in arrived.items()}
 
 
 def now() -> int:
@@ -143,13 +141,12 @@ def sources(edges: Iterable[Edge | None], since: int) -> list[Edge]:
 def entries_behind(edges: Iterable[Edge | None], since: int = -1) -> list[Entry]:
     """All the entries after the time `since` that lead to `edges`, the earliest first."""
     seen: set[Entry] = set()
-    stack = [edge for edge in edges if edge is not None]
-    while stack:
-        target, number = stack.pop()
-        if number is not None and target.time > since and target not in seen:
+    found = list(edges)
+    for edge in found:
+        if edge is not None and edge[1] is not None and (target := edge[0]).time > since and target not in seen:
             seen.add(target)
-            stack.extend(edge for edge in target.inputs if edge is not None)
-    return sorted(seen, key=lambda one: one.time)
+            found += target.inputs
+    return sorted(seen, key=operator.attrgetter("time"))
 
 
 def _leading_to(start: Edge, wanted: Collection[Edge]) -> set[Entry]:

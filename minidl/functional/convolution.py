@@ -32,13 +32,20 @@ def _prepared(x: Tensor, dtype: DType) -> Tensor:
     return arranged(x, strides) if x.dtype == dtype else apply(convert, (x, dtype), like=strides)
 
 
+def _as_stated(array: Array) -> Array:
+    """A prepared array with the strides that the call states, also along axes of size 1."""
+    strides = channels_last(array.shape)
+    return array if array.element_strides == strides else array.restride(array.shape, strides)
+
+
 @Operation
 def _convolve(a: Tensor, b: Tensor, role: Literal["forward", "input", "weight"], shape: Shape, how: _Settings) -> Array:
     """One role of the `Convolution` call, on prepared tensors. The gradients of each role are the other two."""
-    device, dtype = a.data.buffer.device, a.dtype
+    first, second = a.data, b.data
+    device, dtype = first.buffer.device, first.dtype
     result = device.empty(shape, dtype, channels_last(shape))
-    if a.size and b.size and result.size:
-        inputs = tuple(one.data.restride(one.shape, channels_last(one.shape)) for one in (a, b))
+    if 0 not in first.shape + second.shape + shape:
+        inputs = _as_stated(first), _as_stated(second)
         launch(device, Convolution(inputs, (result,), role, *how, uses_tf32(dtype)))
     else:
         result.fill(0)

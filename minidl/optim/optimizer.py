@@ -135,14 +135,15 @@ class Optimizer(recording.Watched):
                     numbers[device] = _numbers(device, group, choices)
                 lowered = copies.live_copies(weight)
                 prepared = self._prepare(parameter, gradient, group)
-                *before, update, norms = self._kernels(parameter, *prepared, lowered, choices, starts, numbers[device])
+                *works, norms = self._kernels(parameter, *prepared, lowered, choices, starts, numbers[device])
                 if norms and (shard := shard_of(parameter)) is not None:
                     partial_norms += [(shard.group, norm) for norm in norms]
-                turn = _UPDATE + sum(weight.overlaps(other) for other, _ in written[weight.buffer])
-                for phase, work in zip((_COUNT, _NORMS, turn), (*before, update), strict=True):
+                earlier = written[weight.buffer]
+                turn = _UPDATE + sum(weight.overlaps(other) for other, _ in earlier) if earlier else _UPDATE
+                for phase, work in zip((_COUNT, _NORMS, turn), works):
                     if work is not None and work.kernel.outer_size:
                         launches[phase, device].append(work)
-                written[weight.buffer].append((weight, lowered))
+                earlier.append((weight, lowered))
         for phase, device in sorted(launches, key=lambda key: key[0]):
             while phase >= _UPDATE and partial_norms:
                 ranks, norm = partial_norms.pop()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,7 +64,8 @@ def apply(
     formula: Formula, operands: Sequence[Any], axis: Shape = (), shape: Shape = (), like: Shape | None = None
 ) -> Any:
     """`evaluate` for a formula with no reduction. The result is summed over `axis`, which it keeps with size 1."""
-    return evaluate(_summed(formula) if axis else formula, operands, axis, shape, like, (), True)
+    run = evaluate if modes.hooks else _formula
+    return run(_summed(formula) if axis else formula, operands, axis, shape, like, (), True)
 
 
 def _formula(
@@ -82,7 +84,7 @@ def _formula(
     """
     arrays = as_operands(tuple([operand._data if isinstance(operand, Tensor) else operand for operand in operands]))
     edges = edges_of(operands) if modes.taping else []
-    places = tuple([place for place, edge in enumerate(edges) if edge])
+    places = tuple(itertools.compress(range(len(edges)), edges))
     if not places and (fused or not axis):
         return constants(compute(formula, *arrays, axis=axis, out=out, shape=shape, like=like))
     plan = plan_for(formula, tuple(map(_kind, arrays)), axis, shape, places, fused)
@@ -140,7 +142,11 @@ def _step(step: Step, known: list[Any]) -> Sequence[Tensor]:
     ):
         return operands
     reduces = _summed(formula) if step.summed else formula
-    return evaluate(reduces, operands, step.summed or step.axis, step.shape, step.like, (), True)
+    axis = step.summed or step.axis
+    if modes.taping or modes.hooks:
+        return evaluate(reduces, operands, axis, step.shape, step.like, (), True)
+    arrays = [operand._data if isinstance(operand, Tensor) else operand for operand in operands]
+    return constants(compute(reduces, *arrays, axis=axis, shape=step.shape, like=step.like))
 
 
 def arranged(x: Tensor, strides: Shape | None = None) -> Tensor:

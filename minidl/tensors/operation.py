@@ -95,18 +95,20 @@ class Taped(Entry):
 
     def link(self, result: Any, arguments: Iterable[int], results: Iterable[int]) -> Any:
         """Tensors for the operation's array or tuple, which lead here. The rule reads these arguments and results."""
-        self._single = type(result) is not tuple
-        arrays = (result,) if self._single else result
-        self.dtypes = [array.dtype for array in arrays]
+        single = self._single = type(result) is not tuple
+        arrays = (result,) if single else result
+        self.dtypes = [result.dtype] if single else [array.dtype for array in arrays]
         # Arrays, since a tensor that led here and was held here would make a cycle.
         self._results: list[Array | None] = [None] * len(arrays)
-        for number in (one for one in results if one < len(arrays)):
-            self._results[number] = arrays[number]
-            self.watch(arrays[number])
+        for number in results:
+            if number < len(arrays):
+                self._results[number] = arrays[number]
+                self.watch(arrays[number])
         for place in arguments:
-            for one in values_in(self._arguments[place]):
+            given = self._arguments[place]
+            for one in (given,) if isinstance(given, Tensor) else values_in(given):
                 self.watch(one._data if isinstance(one, Tensor) else one)
-        return self._tensor(0, result) if self._single else tuple(map(self._tensor, range(len(arrays)), arrays))
+        return self._tensor(0, result) if single else tuple(map(self._tensor, range(len(arrays)), arrays))
 
     @property
     def results(self) -> list[Any]:
@@ -116,7 +118,9 @@ class Taped(Entry):
     def gradients(self, grads: list[Any], needed: tuple[bool, ...]) -> Gradients:
         """Run the rule. A sparse gradient is made dense for it."""
         self.needed = needed
-        grads = [grad if grad is None or isinstance(grad, Tensor) else grad.dense() for grad in grads]
+        for number, grad in enumerate(grads):
+            if not (grad is None or isinstance(grad, Tensor)):
+                grads[number] = grad.dense()
         arguments = (self, grads[0] if self._single else grads, *self._arguments)
         if not modes.hooks:
             return self._rule(*arguments)
