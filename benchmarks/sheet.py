@@ -35,7 +35,10 @@ class Sheet:
     def origin(self) -> str:
         """The machines and commits of the entries that were looked up since the last call."""
         used, self._used = [entry for entry in self._used if "card" in entry], []
-        places = dict.fromkeys(f"{plain(entry['card'])} at commit {plain(entry['commit'])}" for entry in used)
+        commits: dict[str, dict[str, None]] = {}
+        for entry in sorted(used, key=lambda entry: entry["run"]):
+            commits.setdefault(plain(entry["card"]), {})[plain(entry["commit"])] = None
+        places = [f"{card} at commit{'s' * (len(own) > 1)} {' and '.join(own)}" for card, own in commits.items()]
         tiny = ", AT TINY SIZES THAT ONLY TEST THE BENCHMARK" * any(entry["small"] for entry in used)
         return " and on ".join(places) + tiny
 

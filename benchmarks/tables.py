@@ -19,14 +19,20 @@ def speed_ups(sheet: Sheet) -> dict[str, float]:
 
 
 def means(sheet: Sheet) -> str:
-    """A sentence with the mean speed-ups, and the workloads on which minidl is slower."""
+    """Sentences with the mean speed-ups, the workloads on which minidl is slower, and what the means lack."""
     found, parts = speed_ups(sheet), []
     for kind, names in (("tuned-on", WORKLOADS), ("held-out", HELD_OUT)):
         if figures := [found[name] for name in names if name in found]:
             parts.append(f"{statistics.geometric_mean(figures):.2f}× over {len(figures)} {kind} workloads")
     slower = ", ".join(f"{name} ({figure:.2f}×)" for name, figure in found.items() if figure < 1)
     text = f"The geometric mean of the speed-ups is {' and '.join(parts)}." if parts else ""
-    return f"{text} minidl is slower on {slower}." if slower else text
+    text += f" minidl is slower on {slower}." * bool(slower)
+    timed = [entry for entry in sheet.entries if entry["suite"] == "steps" and "us" in entry]
+    if len({(entry["name"], entry["run"]) for entry in timed if entry["name"] in found}) > len(found):
+        text += " The two libraries were timed in separate runs."
+    if alone := {entry["name"] for entry in timed if entry["contender"] == "minidl"} - found.keys():
+        text += f" PyTorch has not been timed on {len(alone)} of the workloads."
+    return text.strip()
 
 
 def _label(name: str) -> str:

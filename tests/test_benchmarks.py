@@ -266,6 +266,15 @@ def test_the_report_shows_what_is_won_lost_and_not_measured(pages):
     assert written(entries, pages) == [page, readme]
 
 
+def test_the_headline_says_what_its_mean_lacks(pages):
+    ours, *peers = step_entries("mlp", 50, 200)
+    assert "separate runs" not in written([ours, *peers], pages)[1]
+    later = ours | {"run": "tomorrow", "commit": "def456"}
+    readme = written([later, *peers, step_entries("cnn", 50, 200)[0]], pages)[1]
+    assert "on Test card at commits abc123 and def456." in readme
+    assert "timed in separate runs. PyTorch has not been timed on 1 of the workloads." in readme
+
+
 def test_a_result_removes_its_rows_figures_from_another_card(tmp_path):
     path, newer = tmp_path / "results.json", entry("steps", "mlp", "minidl", card="Another", us=1)
     for one in (*step_entries("mlp", 50, 100), *step_entries("cnn", 50, 100), newer):
