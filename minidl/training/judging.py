@@ -12,6 +12,7 @@ import numpy as np
 
 from minidl.data.parts import first
 
+IGNORED = -100  # The label that the metrics of classes leave out.
 _BLOCK = 2**22  # The cosines that are held at once.
 
 
@@ -58,7 +59,7 @@ class Collected:
         raise NotImplementedError
 
 
-class _OfClasses(Collected):
+class OfClasses(Collected):
     """One logit a sample, or two scores, is yes or no, and class 1 is judged. Else the classes' values are averaged."""
 
     def _value(self, scores: np.ndarray, labels: np.ndarray) -> float:
@@ -67,11 +68,11 @@ class _OfClasses(Collected):
         rows = np.moveaxis(scores, 1, -1).reshape(-1, classes)
         if not exclusive:
             truth, chosen = np.moveaxis(labels.reshape(scores.shape), 1, -1).reshape(rows.shape) > 0.5, rows > 0
-        elif labels.size != len(rows) or ((labels >= classes) | ((labels < 0) & (labels != -100))).any():
+        elif labels.size != len(rows) or ((labels >= classes) | ((labels < 0) & (labels != IGNORED))).any():
             raise ValueError(f"{self.name} needs a label from 0 to {classes - 1} for each row of {scores.shape}.")
         else:
             labels, rows = labels.reshape(-1, 1), rows - np.logaddexp.reduce(rows, 1, keepdims=True)
-            labels, rows = (one[labels[:, 0] != -100] for one in (labels, rows))
+            labels, rows = (one[labels[:, 0] != IGNORED] for one in (labels, rows))
             truth, chosen = labels == np.arange(classes), rows.argmax(1, keepdims=True) == np.arange(classes)
         judged = [1] if exclusive and classes == 2 else range(classes)
         values = [self._of_class(rows[:, one], chosen[:, one], truth[:, one]) for one in judged]
@@ -90,7 +91,7 @@ def _accepted(scores: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.nda
     return np.append(0, true), np.append(0, ends + 1 - true)
 
 
-class AUC(_OfClasses):
+class AUC(OfClasses):
     """The area under the ROC curve: how often a sample of a class scores above one that is not of it.
 
     >>> training.AUC()([-2.0, 0.5, 0.1, 3.0], [0, 0, 1, 1])
@@ -104,7 +105,7 @@ class AUC(_OfClasses):
         return np.trapezoid(true / true[-1], false / false[-1]) if true[-1] and false[-1] else math.nan
 
 
-class AveragePrecision(_OfClasses):
+class AveragePrecision(OfClasses):
     """The mean of the precisions at the thresholds where recall rises, weighted by those rises."""
 
     name = "average_precision"
@@ -114,7 +115,7 @@ class AveragePrecision(_OfClasses):
         return np.diff(true) @ (true[1:] / (true + false)[1:]) / true[-1] if true[-1] else math.nan
 
 
-class F1(_OfClasses):
+class F1(OfClasses):
     """The harmonic mean of `Precision` and `Recall`. A class is chosen by the highest score, or by a logit above 0."""
 
     name = "f1"

@@ -352,8 +352,12 @@ class Tally:
             if len(rows) < len(counted):
                 whole = [each(lambda one: one[rows] if getattr(one, "ndim", 0) else one, part) for part in whole]
         for metric in self._outside().values():
-            shifted = batch[3] and isinstance(metric, judging.F1)
-            metric.update(first(whole[0]) - batch[3] if shifted else whole[0], whole[1])
+            prediction, target = whole
+            if batch[3] and isinstance(metric, judging.F1):
+                prediction = first(prediction) - batch[3]
+            if counted is not None and counted.size > len(counted) and isinstance(metric, judging.OfClasses):
+                target = np.where(counted.numpy(), first(target).numpy().astype(np.int64), judging.IGNORED)
+            metric.update(prediction, target)
 
     def loss(self) -> float:
         """The loss so far, over all ranks. Waits for the device."""

@@ -85,3 +85,14 @@ def test_probabilities_mean_yes_above_a_half(device):
     trainer = md.Trainer(nn.Identity(), costs.ProbabilityBCE(), metrics=["accuracy", "precision", "recall", "auc"])
     results = trainer.evaluate([[0.1], [0.2], [0.7], [0.4], [0.9]], [0.0, 0.0, 0.0, 1.0, 1.0])
     assert [*results.values()][1:] == pytest.approx([3 / 5, 1 / 2, 1 / 2, 5 / 6])
+
+
+@pytest.mark.parametrize("padding", [0, 255, -100])
+def test_a_sequences_ignored_labels_are_not_judged(device, padding):
+    generator = np.random.default_rng(0)
+    scores, labels = generator.normal(size=(12, 4, 9)).astype(np.float32), generator.integers(1, 4, size=(12, 9))
+    real = np.arange(9) < generator.integers(1, 10, size=(12, 1))
+    trainer = md.Trainer(nn.Identity(), costs.CrossEntropy(ignore_index=padding), metrics=NAMES)
+    results = trainer.evaluate(scores, np.where(real, labels, padding), batch_size=5)
+    wanted = [judging.by_name(name)(scores.swapaxes(1, 2)[real], labels[real]) for name in NAMES]
+    assert [results[name] for name in NAMES] == pytest.approx(wanted)
