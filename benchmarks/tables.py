@@ -58,10 +58,10 @@ def steps(sheet: Sheet) -> str:
 def losses(sheet: Sheet) -> str:
     def row(name: str) -> list[str]:
         ours, theirs = (sheet.get("losses", "steps", name, contender) for contender in ("minidl", "torch-compile"))
+        falls = [f"{one[0]:.4f} → {one[-1]:.4f}" if one else MISSING for one in (ours, theirs)]
         if not (ours and theirs):
-            return [name, *[MISSING] * 3]
+            return [name, *falls, MISSING]
         gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True)) / max(theirs)
-        falls = [f"{one[0]:.4f} → {one[-1]:.4f}" for one in (ours, theirs)]
         return [name, *falls, f"{gap:.1e}" if gap <= _AGREEMENT else f"**{gap:.1e}: they disagree**"]
 
     return table(["Workload", "minidl's loss", "PyTorch's loss", "Largest relative difference"], map(row, STEPS))
