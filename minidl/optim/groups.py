@@ -9,6 +9,7 @@ import numpy as np
 
 from minidl.backend.core import dtypes, layout, recording
 from minidl.backend.core.array import Array, filled, to_numpy
+from minidl.backend.core.kernel import Launch
 from minidl.tensors.tensor import Tensor
 
 
@@ -107,11 +108,41 @@ def overwrite(array: Array, values: Any) -> None:
     Tensor(array).copy_(values.detach() if isinstance(values, Tensor) else values)
 
 
+class Updates:
+    """Each parameter's last eager launches. Describing them takes longer than running them, and they seldom change."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Tensor, tuple[Any, ...]] = {}
+
+    def keep(self, parameter: Tensor, facts: Any, gradient: Array, count: Launch | None, update: Launch) -> None:
+        """Remember them without the gradient, unless it shares memory with another argument and so was set apart."""
+        places = [place for place, one in enumerate(update.arguments) if one is gradient]
+        others = [one for one in update.arguments if one is not gradient]
+        buffers = {one.buffer for one in others if isinstance(one, Array)}
+        if len(places) == 1 and gradient.buffer not in buffers:
+            key = facts, gradient.dtype, gradient.shape, gradient.element_strides, gradient.weak
+            self._kept[parameter] = key, buffers, count, update.kernel, others, places[0]
+
+    def again(self, parameter: Tensor, facts: Any, gradient: Array) -> tuple[Launch | None, Launch] | None:
+        """Those launches for a new gradient, if it is laid out alike and the other `facts` are the same."""
+        if kept := self._kept.get(parameter):
+            key, buffers, count, kernel, others, place = kept
+            same = key == (facts, gradient.dtype, gradient.shape, gradient.element_strides, gradient.weak)
+            if same and gradient.buffer not in buffers:
+                return count, Launch(kernel, [*others[:place], gradient, *others[place:]])
+            del self._kept[parameter]
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Updates, ()
+
+
 class State:
     """Each parameter's arrays by name. They outlive any recording, so they are made outside it, unwatched."""
 
     def __init__(self) -> None:
         self._arrays: dict[Tensor, dict[str, Array]] = {}
+        self.updates = Updates()
 
     def existing(self, parameter: Tensor) -> dict[str, Array]:
         """The arrays made so far."""

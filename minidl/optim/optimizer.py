@@ -171,6 +171,11 @@ class Optimizer(recording.Watched):
         weight, formulas = parameter.data, formulas_of(type(self))
         status = weight.buffer.device.status
         state = self._state.arrays(parameter, _with_master(parameter, starts))
+        facts = None
+        if isinstance(gradient, Tensor) and not (extras or formulas.hook) and recording.current.recorder is None:
+            facts = choices, numbers, id(weight), [one.buffer for one in (weight, *state, *lowered)]
+            if last := self._state.updates.again(parameter, facts, gradient.data):
+                return last[0], None, last[1], ()
         step = state.pop() if choices.counts_steps else None
         count = None if step is None else describe(count_step, (step, *status.gate), out=[step])[1]
         stored: list[Any] = [*lowered, weight, *state]
@@ -184,8 +189,10 @@ class Optimizer(recording.Watched):
             _, measure, norms = describe(formulas.norms, operands, tuple(range(weight.ndim)))
         repeats = Fixed(len(lowered) + (weight.dtype in dtypes.HALVES))
         operands += (*status.gate, repeats, *norms, *extras)
-        update = describe(formulas.update, operands, out=[*stored, status.nonfinite])
-        return count, measure, update[1], norms
+        _, update, _ = describe(formulas.update, operands, out=[*stored, status.nonfinite])
+        if facts:
+            self._state.updates.keep(parameter, facts, values, count, update)
+        return count, measure, update, norms
 
     def state_dict(self) -> dict[str, Any]:
         """The live "state" by parameter number, "param_groups" with those numbers, as in PyTorch, and "kind"."""

@@ -49,10 +49,9 @@ class Operation:
         return register
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
-        missing = len(self._parameters) - len(arguments)
         if named:
             arguments = bind(self.forward, arguments, named).args
-        elif missing > 0:
+        elif (missing := len(self._parameters) - len(arguments)) > 0:
             arguments += (self.forward.__defaults__ or ())[-missing:]
         if modes.hooks:
             return Application(self.name, bind(self.forward, arguments, {}).arguments).run(self._apply, arguments)

@@ -228,3 +228,45 @@ def test_zero_grad_can_keep_zeros(device):
     weight.sum().backward()
     optim.SGD([weight]).zero_grad(set_to_none=False)
     assert weight.grad.tolist() == np.zeros(SHAPE).tolist()
+
+
+def test_eager_steps_follow_whatever_changes_between_them(device):
+    """Launches are kept from step to step. The twin's optimizer is copied before each, which drops them."""
+
+    def usual(weight, optimizer):
+        weight.grad = md.tensor(np.arange(9, dtype="float32").reshape(3, 3)) + weight.detach()
+
+    def transposed(weight, optimizer):
+        weight.grad = (weight.detach() * 2).T
+
+    def its_own_transpose(weight, optimizer):
+        weight.grad = weight.detach().T
+
+    def its_own_state(weight, optimizer):
+        weight.grad = optimizer.state_dict()["state"][0]["exp_avg"].T
+
+    def another_rate(weight, optimizer):
+        optimizer.lr *= 2
+
+    def decaying(weight, optimizer):
+        optimizer.param_groups[0]["weight_decay"] = 0.1
+
+    def other_memory(weight, optimizer):
+        weight.data = weight.data.copy()
+
+    def in_half(weight, optimizer):
+        optimizer.zero_grad()
+        with md.autocast("bfloat16"):
+            md.exp(md.functional.linear(md.ones((2, 3)), weight)).sum().backward()
+
+    changes = [usual, transposed, its_own_transpose, transposed, its_own_state, usual, another_rate, decaying]
+    ours = (weight := nn.Parameter(md.randn((3, 3)))), optim.Adam([weight], lr=0.1)
+    twin = copy.deepcopy(ours)
+    for change in [*changes, other_memory, in_half, usual]:
+        for _ in range(2):
+            twin = copy.deepcopy(twin)
+            for weight, optimizer in (ours, twin):
+                usual(weight, optimizer)
+                change(weight, optimizer)
+                optimizer.step()
+            np.testing.assert_array_equal(ours[0].numpy(), twin[0].numpy(), change.__name__)
