@@ -4,6 +4,7 @@ A value is *per row* if it does not vary along the inner axes. Those that come o
 maps. Each gets a gradient of its own, which is a sum over the row, and hands it on to what it was made from.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from minidl.backend.core import nodes
@@ -51,8 +52,26 @@ def _step(current: Node, moved: dict[Node, Node]) -> Node | None:
 
 
 def _total(terms: Iterable[Node | None]) -> Node | None:
-    symbols = [Scalar(term) for term in terms if term is not None]
-    return sum(symbols[1:], symbols[0])._node if symbols else None
+    present = [term for term in terms if term is not None]
+    return functools.reduce(_added, present) if present else None
+
+
+def _added(first: Node, second: Node) -> Node:
+    """Terms that are each 0 where the other is not need no addition."""
+    if first.op == second.op == "where" and first.args[0] is second.args[0] and first.dtype == second.dtype:
+        for one, other in ((first, second), (second, first)):
+            if one.args[2] is other.args[1] is nodes.constant(0, one.dtype):
+                return nodes.node("where", (*one.args[:2], _unless(one.args[0], other.args[2])), one.dtype)
+    return (Scalar(first) + Scalar(second))._node
+
+
+def _unless(condition: Node, value: Node) -> Node:
+    """`value` at the elements where `condition` fails."""
+
+    def settled(old: Node, args: tuple[Node, ...]) -> Node | None:
+        return old if old.op == "part" else args[2] if old.op == "where" and old.args[0] is condition else None
+
+    return nodes.rewrite([value], settled)[value]
 
 
 def varying(roots: Iterable[Node], slots: Collection[int]) -> set[Node]:
@@ -108,13 +127,15 @@ def gradients(
         parts = [nodes.node("part", (state,), state.dtype, number) for number in range(2)]
         found = map(gathered, parts if state.detail == "moments" else parts[:1])
         grads = [None if one is None else Scalar(one) for one in found]
-        if (grad := _through(state, [*map(Scalar, parts)], grads, share)) is not None:
+        if (grad := _through(state, [*map(Scalar, parts)], grads, share, moving)) is not None:
             spread(state.args[0], grad)
     return [gathered(source) for source in sources]
 
 
-def _through(state: Node, parts: list[Scalar], grads: Sequence[Scalar | None], share: Scalar) -> Node | None:
-    """The gradient of an element of a reduction's argument, from the gradients of the reduction's parts."""
+def _through(
+    state: Node, parts: list[Scalar], grads: Sequence[Scalar | None], share: Scalar, known: Collection[Node]
+) -> Node | None:
+    """The gradient of an element of a reduction's argument, from those of its parts. The formula computes `known`."""
     x, grad = Scalar(state.args[0]), grads[0]
     if state.detail == "moments":
         of_variance = None if grads[1] is None else (grads[1] * (2 * share) * (x - parts[0]))._node
@@ -126,7 +147,10 @@ def _through(state: Node, parts: list[Scalar], grads: Sequence[Scalar | None], s
         return where(chosen, grad / sum_of(chosen), 0)._node
     if state.detail == "softmax":
         # Any shift will do as `top`. Let it move as the logarithm of the sum does, and `total` stands still.
-        return where(grad == 0, 0, grad * (fast_exp(x - parts[0]) * (1 / parts[1])))._node
+        power = fast_exp(x - parts[0])
+        if (probability := power * (1 / parts[1]))._node in known:  # Then the gradient may read it from the result.
+            return where(grad == 0, 0, grad * probability)._node
+        return (power * where(grad == 0, 0, grad / parts[1]))._node
     if state.detail != "sum":
         raise NotImplementedError(f"The reduction {state.detail} has no derivative. Detach its result.")
     if grad._node.op == "divide" and grad._node.args[1].op == "cast":  # A mean: divide once, and not at each element.
