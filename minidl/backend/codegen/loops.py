@@ -6,7 +6,6 @@ thread each. A value has one lane or several, and an operation on several lanes 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,12 +15,19 @@ from minidl.backend.core.dtypes import DType, bool_
 from minidl.backend.core.nodes import Node
 
 
-def _operator(op: str, dtype: DType | None = None) -> Any:
-    return lambda first, second: apply(op, first, second, dtype=dtype)
+def _operator(op: str) -> Any:
+    return lambda first, second: apply(op, first, second)
 
 
-@dataclass(frozen=True, slots=True)
-class Value:
+class _Fields(NamedTuple):  # A tile's thousands of values are made and hashed much faster as tuples.
+    op: str
+    args: tuple[Value, ...]
+    dtype: DType
+    detail: Any = None
+    lanes: int = 1
+
+
+class Value(_Fields):
     """An expression. Besides "constant", "cast" and the primitives, as in a `Node`, `op` is one of:
 
     - "variable": what `detail` names: a `Let`, a loop's counter, one of the program's sizes, the block or the thread
@@ -33,15 +39,13 @@ class Value:
     - "part": for `detail` = (state, number), that result of a reduction; if it has one lane, of the state's first
     """
 
-    op: str
-    args: tuple[Value, ...]
-    dtype: DType
-    detail: Any = None
-    lanes: int = 1
-
+    __slots__ = ()
     __add__, __sub__, __mul__ = _operator("add"), _operator("subtract"), _operator("multiply")
     __floordiv__, __mod__ = _operator("quotient"), _operator("modulo")
-    __lt__, __and__ = _operator("less", bool_), _operator("and")
+    __and__ = _operator("and")
+
+    def __lt__(self, other: Value | int) -> Value:  # type: ignore[override]
+        return apply("less", self, other, dtype=bool_)
 
     def to(self, dtype: DType) -> Value:
         """This index in another integer type."""
@@ -58,12 +62,12 @@ def constant(number: float, dtype: DType) -> Value:
 def apply(op: str, *args: Value | int, dtype: DType | None = None) -> Value:
     """Arithmetic on indices. Python's integers take the type of the last value."""
     kind = [arg.dtype for arg in args if isinstance(arg, Value)][-1]
-    values = tuple(arg if isinstance(arg, Value) else constant(arg, kind) for arg in args)
+    values = tuple([arg if isinstance(arg, Value) else constant(arg, kind) for arg in args])
     if values[-1].op == "constant" and (op, values[-1].detail) in (("add", 0), ("multiply", 1), ("quotient", 1)):
         return values[0]
     if values[0].op == "constant" and (op, values[0].detail) in (("add", 0), ("multiply", 0)):
         return values[op == "add"]
-    return Value(op, values, dtype or kind, None, max(value.lanes for value in values))
+    return Value(op, values, dtype or kind, None, max([value.lanes for value in values]))
 
 
 UINT32, UINT64 = np.dtype("uint32"), np.dtype("uint64")

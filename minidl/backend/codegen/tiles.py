@@ -8,7 +8,6 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -71,10 +70,15 @@ class TileWriter(Writer):
                 self._known[key] = values[node]
 
     def let(self, name: str, value: Value) -> Value:
+        if (variable := self._known.get(value)) is None:
+            variable = self._known[value] = self._new(name, value)
+        return variable
+
+    def _new(self, name: str, value: Value) -> Value:
         terms = self._sum(value)
         if value in terms:
-            args = value.args if value.op == "vector" else tuple(self.let("t", arg) for arg in value.args)
-            value = _folded(replace(value, args=args))
+            args = value.args if value.op == "vector" else tuple([self.let("t", arg) for arg in value.args])
+            value = _folded(Value(value.op, args, *value[2:]))
         else:
             value = self._spelled(terms, value.dtype)
         if value not in self._known:

@@ -1,6 +1,7 @@
 """Generated kernels as operations, whose operands are the arguments that lie in memory."""
 
 import json
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +13,9 @@ from minidl.backend.core.view import Buffer, View
 from minidl.backend.cuda.context import Context
 from minidl.backend.cuda.graphs import start_early
 from minidl.backend.cuda.operations import VECTOR_BYTES, Candidate, Operation
+
+# Threads that wrote side by side would all finish late. In turn, the first sources compile while the rest are written.
+_writing = threading.Lock()
 
 
 def candidates(context: Context, works: Sequence[Launch], indirect: Mapping[Buffer, int] | None) -> Iterator[Candidate]:
@@ -64,7 +68,8 @@ def _programs(
     name = cache.entry_name("program", cache.source_digest(), key)
     if stored := cache.read(name):
         return [Program(*fields) for fields in json.loads(stored)]
-    programs = generate(works, context.processors, indirect, chosen)
+    with _writing:
+        programs = generate(works, context.processors, indirect, chosen)
     cache.write(name, json.dumps(programs).encode())
     return programs
 
