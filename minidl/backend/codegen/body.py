@@ -228,7 +228,7 @@ class _Launch:
         stride = self._count("stride", lanes * self.parts) if self.parts > 1 else constant(lanes, writer.count)
         even = vectors // lanes if writer.static and self.parts == 1 and vectors % lanes == 0 else None
         steps = (end + stride - 1 - start) // stride if even is None else constant(even, writer.count)
-        steps, turns = writer.let("steps", steps), self._unrolling(even)
+        steps, turns = writer.let("steps", steps), self._unrolling(even, vectors // (lanes * self.parts))
 
         def loop(first: Value, stop: Value, together: int, unroll: int | None) -> None:
             step = writer.variable("step", writer.count)
@@ -244,11 +244,13 @@ class _Launch:
         if even is None or even % turns:
             loop(whole, steps, 1, 1)
 
-    def _unrolling(self, steps: int | None) -> int:
-        """Enough to keep several loads in flight, unless that makes the code long."""
+    def _unrolling(self, steps: int | None, least: int) -> int:
+        """Enough to keep several loads in flight, unless that makes the code long. Each thread takes `least` steps."""
         if self.schedule.tile:
             return 1
         length = cost_of(self.kernel.varying(self.kernel.inner)) * self.schedule.width
         if steps is not None and 0 < steps <= 9 and length * steps <= 2048 and self.schedule.threads < 1024:
             return steps
+        if self.schedule.width <= 2 and length <= 32 and least >= 64:  # Narrow loads need more turns to fill the bus.
+            return 16 // self.schedule.width
         return 4 if length <= 512 else 2 if length <= 1024 else 1

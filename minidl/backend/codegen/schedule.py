@@ -8,10 +8,12 @@ from minidl.backend.core import nodes
 from minidl.backend.core.kernel import Kernel, Slot, footprint
 from minidl.backend.core.layout import Shape
 from minidl.backend.core.nodes import Node
+from minidl.backend.core.primitives import cost_of
 
 THREADS = 256
 _SMALL = 4096  # Below this many elements, more threads help more than wider accesses do.
 _WORTH_TUNING = 2**22  # Elements.
+_LONGEST_TILE = 512  # Instructions. A longer one hides its loads anyway.
 
 
 class Schedule(NamedTuple):
@@ -102,6 +104,8 @@ def _guesses(kernel: Kernel, aligned: Sequence[bool], processors: int) -> Iterat
         width = 4
     shares = len(kernel.shape) > 1 and not kernel.inner and width > 1 and _per_channel(kernel)
     tile = _tile(kernel, {len(kernel.shape) - 2: 4}) if shares and kernel.size >= 2 * filling * width else ()
+    if not tile and not kernel.inner and kernel.size >= 4 * filling:
+        tile = _for_narrow(kernel, width)
     yield (plain := _spread(kernel, width, tile, processors)._replace(spaced=bool(tile)))
     if plain.parts > 1 and not rows and kernel.passes.inner_stores and kernel.passes.stages == 1:
         # Columns that also store take many registers, and gain from longer runs of neighbours.
@@ -186,14 +190,22 @@ class _Windows(NamedTuple):
             sizes[axis] = shape[axis] if shape[axis] <= room else _fitting(shape[axis], 16, 1) if not sizes else 1
             room //= sizes[axis]
         wanted = (columns, rows) if len(self.places) > 1 else (rows * columns,)
-        sizes |= {axis: _fitting(shape[axis], most, self.unit) for axis, most in zip(reversed(self.places), wanted)}
+        for axis, most in zip(reversed(self.places), wanted):
+            sizes[axis] = _fitting(shape[axis], most, self.unit, summed=axis in self.kernel.inner)
         return _spread(self.kernel, width, _tile(self.kernel, sizes), processors, THREADS // 2)
 
 
-def _fitting(size: int, wanted: int, unit: int) -> int:
-    """A multiple of `unit` near `wanted` whose tiles pass the end of an axis by little."""
-    choices = range(unit, max(wanted + 1, unit) + 1, unit)
-    return min(choices, key=lambda tile: -(-size // tile) * tile / size + 0.3 * abs(math.log(tile / wanted)))
+def _fitting(size: int, wanted: int, unit: int, summed: bool = False) -> int:
+    """A multiple of `unit` near `wanted` whose tiles pass the end of an axis by little.
+
+    Passing the end of a `summed` axis puts a branch around each term, which is slow to compile.
+    """
+
+    def cost(tile: int) -> float:
+        waste = -size % tile / size
+        return waste + 0.1 * (summed and waste > 0) + 0.3 * abs(math.log(tile / wanted))
+
+    return min(range(unit, max(wanted + 1, unit) + 1, unit), key=cost)
 
 
 def _turning(kernel: Kernel, aligned: Sequence[bool], width: int, processors: int) -> Iterator[Schedule]:
@@ -208,6 +220,16 @@ def _turning(kernel: Kernel, aligned: Sequence[bool], width: int, processors: in
                 )
                 yield _spread(kernel, min(width, lanes), _tile(kernel, {axis: size}), processors)
             return
+
+
+def _for_narrow(kernel: Kernel, width: int) -> Shape:
+    """Where odd sizes leave a map's threads only a few bytes each, a tile that keeps several accesses in flight."""
+    widest = max(slot.dtype.itemsize for slot in kernel.slots if slot.memory)
+    count = min(8, 32 // (width * widest), _LONGEST_TILE // (width * max(cost_of(kernel.nodes), 1)))
+    axis = max(range(len(kernel.shape) - 1), key=kernel.shape.__getitem__, default=None)
+    if axis is None or count < 4 or kernel.shape[axis] < 4 * count or any(slot.table for slot in kernel.slots):
+        return ()
+    return _tile(kernel, {axis: count})
 
 
 def _tile(kernel: Kernel, sizes: dict[int, int]) -> Shape:

@@ -112,9 +112,9 @@ class Writer:
         self.body += lane_by_lane
 
     def load_vectors(self, point: Point, roots: Iterable[Node]) -> None:
-        """Evaluate no more than the plain vector loads that `roots` need."""
+        """Evaluate no more than the plain loads that `roots` need, of vectors or of an element or two."""
         loads = [node for node in nodes.walk(roots, enter=point.lacks) if node.is_load and not node.args]
-        self.evaluate(point, [node for node in loads if self._is_vector(point, node.detail, ())])
+        self.evaluate(point, [node for node in loads if point.lanes <= 2 or self._is_vector(point, node.detail, ())])
 
     def accumulate(self, point: Point, reductions: Sequence[Node]) -> None:
         """Add the point's elements to its states."""

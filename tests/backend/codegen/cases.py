@@ -106,6 +106,10 @@ def maps(scale):
     for name, rows, channels in [("float32", 1031, 32), ("bfloat16", 1024, 64)]:
         compute(affine, array((rows * scale, channels), name), array((channels,)), array((channels,), seed=1))
     compute(affine, array((3, 345 * scale, 32)), array((32,)), array((3, 1, 32)))
+    for name, width in [("bfloat16", 5), ("bfloat16", 10), ("float32", 33)]:  # Too narrow for wide vectors.
+        x = array((17_011 * scale // width * 2 + 1, width), name)
+        compute(affine, x, array((width,), name), array((len(x), 1), name), out=[x])
+        compute(identity, x, out=[array((len(x), 40), name)[:, :width]])
 
 
 def every_reduction(x, place):
@@ -146,6 +150,7 @@ def reductions(scale):
         compute(every_reduction, array(shape), position(shape, *axis), axis=axis)
     for x in (array((40, 131))[:, 1:], array((40, 132))[::-1, :130], array((20002 * scale, 1))[::-1].T):
         compute(every_reduction, x, position(x.shape, 1), axis=(1,))
+    compute(sum_of, array((17_003 * scale, 5), "float16"), axis=(0,))
     for shape, axis in [((5, 0), (1,)), ((0, 5), (0,)), ((0,), (0,)), ((3, 0, 4), (1, 2))]:
         compute(lambda x: (sum_of(x), max_of(x), *moments_of(x)), array(shape), axis=axis)
 

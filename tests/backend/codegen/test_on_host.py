@@ -74,6 +74,7 @@ def test_the_cases_reach_every_kind_of_schedule():
             "vector": schedule.width > 1,
             "tail": kernel.shape and kernel.shape[-1] % schedule.width,
             "tile": schedule.tile,
+            "scalar tile": schedule.tile and schedule.width == 1,
             "ragged tile": any(size % tile for size, tile in zip(kernel.shape, schedule.tile)),
             "split": schedule.parts > 1,
             "passes": passes.stages > 1,
@@ -88,7 +89,7 @@ def test_the_cases_reach_every_kind_of_schedule():
         widths.add(schedule.width)
     reducing = ["scalar", "vector", "passes", "inner stores", "two inner axes"]
     wanted = {
-        "map": ["scalar", "vector", "tail", "tile", "ragged tile"],
+        "map": ["scalar", "vector", "tail", "tile", "ragged tile", "scalar tile"],
         "window": [*reducing, "tile", "ragged tile"],
         "column": [*reducing, "split", "split passes", "tile", "ragged tile"],
         "row": ["tile", *reducing, "split", "split passes", "tail", "one thread", "part of a warp", "1024 threads"],
