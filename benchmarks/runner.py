@@ -20,7 +20,7 @@ from benchmarks.workloads import WORKLOADS
 
 _CACHES = ("MINIDL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 _OUT_OF_MEMORY = re.compile("out.of.memory|ALLOC(ATION)?_FAILED", re.IGNORECASE)
-_STARTERS = 3
+_START_WAVES = 4
 Wave = list[list[Case]]  # For each process, its cases.
 
 
@@ -39,7 +39,7 @@ def waves(cases: list[Case], jobs: int) -> Iterator[Wave]:
 def _wave_of(case: Case) -> Any:
     """Slow starters wait together. On a card of 80 GB, each wave fits."""
     if case.suite == "startup":  # A few at a time, so that each has cores to compile on.
-        return case.suite, case.contender, case.variant, list(WORKLOADS).index(case.name) // _STARTERS
+        return case.suite, case.contender, case.variant, list(WORKLOADS).index(case.name) % _START_WAVES
     if case.untimed:
         return "untimed"
     if case.suite in CPU_SUITES:

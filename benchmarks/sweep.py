@@ -1,22 +1,25 @@
 """Single operations of many shapes, with their gradients, beside PyTorch's kernels and the memory floor.
 
-Both libraries replay a CUDA graph on the same bfloat16 operands. Processes compile side by side, and take turns on the
-card. The last lines are the shapes on which minidl does worst.
+Both libraries replay a CUDA graph on the same bfloat16 operands. PyTorch goes first. Then processes compile minidl's
+steps side by side, and time them in turn. The last lines are the shapes on which minidl does worst.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import multiprocessing
 import os
 import random
+import statistics
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -32,6 +35,7 @@ from minidl.backend.core.device import launch
 from minidl.tensors.gradients import set_raw_grad
 
 DEFAULT_PATH = Path(__file__).with_name("sweep.json")
+_AT_ONCE = 140  # The compiled steps that hold memory together.
 
 
 def _operands(library: Any, problem: Problem, device: str) -> list[Any]:
@@ -77,13 +81,16 @@ def with_torch_kernels(problem: Problem, device: str) -> Callable[[], Any]:
 
     def step() -> Any:
         result = problem.function(torch, *operands)
-        return torch.autograd.grad(result, operands, weights) if problem.trains else result
+        if not problem.trains:
+            return result
+        gradients = torch.autograd.grad(result, operands, weights)
+        # A sum's gradient is a broadcast view here. Both libraries must write theirs out.
+        return [one.contiguous() if 0 in one.stride() else one for one in gradients]
 
     return step
 
 
 def _microseconds(run: Callable[[], Any], wait: Callable[[], Any]) -> float:
-    """The least of several runs, since other processes' first steps may fall into some."""
     times = []
     for _ in range(5):
         wait()
@@ -92,7 +99,7 @@ def _microseconds(run: Callable[[], Any], wait: Callable[[], Any]) -> float:
             run()
         wait()
         times.append((time.perf_counter() - started) * 1e5)
-    return min(times)
+    return round(statistics.median(times), 1)
 
 
 def _graphed(step: Callable[[], Any]) -> float:
@@ -104,37 +111,68 @@ def _graphed(step: Callable[[], Any]) -> float:
     return _microseconds(graph.replay, torch.cuda.synchronize)
 
 
-def _start() -> None:
-    md.set_device("cuda")
-    torch.backends.cudnn.benchmark = True
-    torch.cuda.set_stream(torch.cuda.Stream())
-
-
-def _measure(lock: str, number: int) -> dict[str, Any]:
-    problem, card = problems()[number], Card(lock)
-    found: dict[str, Any] = {"family": problem.family, "name": problem.name}
+@contextlib.contextmanager
+def _noting_errors(found: dict[str, Any]) -> Iterator[None]:
     try:
-        with with_minidl.tuning_alone(Case("sweep", "", "minidl"), card):
-            step, holder = with_minidl_kernels(problem, "cuda")
-            for _ in range(4):
-                step()
-        theirs = with_torch_kernels(problem, "cuda")
-        with card:
-            found |= {"us": _microseconds(step, md.synchronize), "torch_us": _graphed(theirs)}
-        # Each operand is read and the result written; with gradients, as much again.
-        found["bytes"] = 2 * (holder.size + sum(map(math.prod, problem.shapes))) * (1 + problem.trains)
-        if found["us"] > found["torch_us"]:
-            found["profile"] = step.profile()
+        yield
     except Exception as error:
         found["error"] = f"{type(error).__name__}: {error}"[:300]
+
+
+def _measure_torch(number: int) -> dict[str, Any]:
+    problem = problems()[number]
+    found: dict[str, Any] = {"number": number, "family": problem.family, "name": problem.name}
+    with _noting_errors(found):
+        found["torch_us"] = _graphed(with_torch_kernels(problem, "cuda"))
     torch.cuda.empty_cache()
-    md.empty_cache()
     return found
 
 
-def _copy_rate() -> tuple[str, float]:
-    source, target = torch.randn(2, 2**27, device="cuda")
-    return torch.cuda.get_device_name(), 2**30 / _graphed(partial(target.copy_, source))
+# Each process of the pool has its own. `ready` holds the steps that it has compiled and not yet timed.
+_worker = SimpleNamespace(ready=[])
+
+
+def _start(lock: str, barrier: Any) -> None:
+    md.set_device("cuda")
+    _worker.card, _worker.barrier = Card(lock), barrier
+
+
+def _compile(found: dict[str, Any]) -> None:
+    problem, step = problems()[found["number"]], None
+    with _noting_errors(found), with_minidl.tuning_alone(Case("sweep", "", "minidl"), _worker.card):
+        step, holder = with_minidl_kernels(problem, "cuda")
+        for _ in range(4):
+            step()
+        # Each operand is read and the result written; with gradients, as much again.
+        found["bytes"] = 2 * (holder.size + sum(map(math.prod, problem.shapes))) * (1 + problem.trains)
+    md.empty_cache()
+    _worker.ready.append((found, step))
+
+
+def _measure_ready(_: int) -> list[dict[str, Any]]:
+    """The barriers give each process one of these calls, and leave the card idle for whichever has its turn."""
+    ready, _worker.ready = _worker.ready, []
+    _worker.barrier.wait()
+    with _worker.card:
+        for found, step in (one for one in ready if "error" not in one[0]):
+            with _noting_errors(found):
+                found["us"] = _microseconds(step, md.synchronize)
+                if found["us"] > found["torch_us"]:
+                    found["profile"] = step.profile()
+    _worker.barrier.wait()
+    return [found for found, _ in ready]
+
+
+def _measure_minidl(shapes: list[dict[str, Any]], jobs: int) -> Iterator[list[dict[str, Any]]]:
+    context = multiprocessing.get_context("spawn")
+    barrier = context.Barrier(jobs)
+    with (
+        tempfile.NamedTemporaryFile() as lock,
+        ProcessPoolExecutor(jobs, context, _start, (lock.name, barrier)) as pool,
+    ):
+        for start in range(0, len(shapes), _AT_ONCE):
+            list(pool.map(_compile, shapes[start : start + _AT_ONCE]))
+            yield from pool.map(_measure_ready, range(jobs))
 
 
 def main() -> None:
@@ -151,20 +189,18 @@ def main() -> None:
     titles = [f"{one.family} {one.name}" for one in problems()]
     chosen = [n for n, title in enumerate(titles) if any(word in title for word in options.words or [""])]
     random.Random(0).shuffle(chosen)  # So that a run which is stopped has some of each family.
-    pool = ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), _start)
-    with tempfile.NamedTemporaryFile() as lock, pool:
-        card, rate = pool.submit(_copy_rate).result()
-        found, profiles, commit = {}, [], options.commit or results.commit()
-        futures = {pool.submit(_measure, lock.name, number): number for number in chosen}
-        for future in as_completed(futures):
-            one = future.result()
-            profiles += [f"{titles[futures[future]]}\n{one.pop('profile')}\n"] if "profile" in one else []
-            found[futures[future]] = {key: round(x, 1) if type(x) is float else x for key, x in one.items()}
-            shapes = [found[number] for number in sorted(found)]
-            sweep = {"card": card, "commit": commit, "bytes_per_us": round(rate), "shapes": shapes}
-            options.out.write_text(json.dumps(sweep).replace(' {"family"', '\n{"family"') + "\n", encoding="utf-8")
-            if options.profile:
-                options.profile.write_text("\n".join(profiles), encoding="utf-8")
+    torch.backends.cudnn.benchmark = True
+    torch.cuda.set_stream(torch.cuda.Stream())
+    rate = round(2**30 / _graphed(partial(torch.Tensor.copy_, *torch.randn(2, 2**27, device="cuda"))))
+    sweep = {"card": torch.cuda.get_device_name(), "commit": options.commit or results.commit(), "bytes_per_us": rate}
+    found, profiles = {}, []
+    for measured in _measure_minidl([*map(_measure_torch, chosen)], options.jobs):
+        profiles += [f"{titles[one['number']]}\n{one.pop('profile')}\n" for one in measured if "profile" in one]
+        found |= {one.pop("number"): one for one in measured}
+        sweep["shapes"] = shapes = [found[number] for number in sorted(found)]
+        options.out.write_text(json.dumps(sweep).replace(' {"family"', '\n{"family"') + "\n", encoding="utf-8")
+        if options.profile:
+            options.profile.write_text("\n".join(profiles), encoding="utf-8")
     print(tables.sweep(sweep))
     for one in sorted(shapes, key=lambda one: one.get("us", math.inf) / one.get("torch_us", 1))[-25:]:
         print(one["family"], one["name"], one.get("error") or f"{one['us']} us, PyTorch {one['torch_us']}")
