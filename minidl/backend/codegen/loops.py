@@ -15,8 +15,8 @@ from minidl.backend.core.dtypes import DType, bool_
 from minidl.backend.core.nodes import Node
 
 
-def _operator(op: str) -> Any:
-    return lambda first, second: apply(op, first, second)
+def _operator(op: str, dtype: DType | None = None) -> Any:
+    return lambda first, second: apply(op, first, second, dtype=dtype)
 
 
 class _Fields(NamedTuple):  # A tile's thousands of values are made and hashed much faster as tuples.
@@ -27,7 +27,10 @@ class _Fields(NamedTuple):  # A tile's thousands of values are made and hashed m
     lanes: int = 1
 
 
-class Value(_Fields):
+_Tuple: Any = _Fields  # mypy would take a value's `<` for a tuple's.
+
+
+class Value(_Tuple):
     """An expression. Besides "constant", "cast" and the primitives, as in a `Node`, `op` is one of:
 
     - "variable": what `detail` names: a `Let`, a loop's counter, one of the program's sizes, the block or the thread
@@ -42,10 +45,7 @@ class Value(_Fields):
     __slots__ = ()
     __add__, __sub__, __mul__ = _operator("add"), _operator("subtract"), _operator("multiply")
     __floordiv__, __mod__ = _operator("quotient"), _operator("modulo")
-    __and__ = _operator("and")
-
-    def __lt__(self, other: Value | int) -> Value:  # type: ignore[override]
-        return apply("less", self, other, dtype=bool_)
+    __lt__, __and__ = _operator("less", bool_), _operator("and")
 
     def to(self, dtype: DType) -> Value:
         """This index in another integer type."""
