@@ -132,7 +132,7 @@ def _statement(statement: Statement, schedule: Schedule) -> Iterator[str]:
             yield f"const {TYPES[variable.dtype]} {variable.detail} = {expression(value)};"
         case Let(variable, value) if _lanes_one_by_one(statement) > 1:
             yield f"{expression(variable)} = {expression(value)};"
-        case Let(variable, Value("vector", args)):
+        case Let(variable, Value(op="vector", args=args)):
             yield f"const {TYPES[variable.dtype]} {variable.detail}[] = {{{', '.join(map(expression, args))}}};"
         case Let(variable, Value(detail=access)):
             yield f"{TYPES[variable.dtype]} {variable.detail}[{variable.lanes}]{' = {}' if access.guard else ''};"
