@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--profile", type=Path, metavar="FOLDER", help="write the kernels' times there, and print the largest")
     add("--quick", action="store_true", help="only minidl's steps and warm starts, without the held-out workloads")
     add("--jobs", type=int, default=2 * _cores(), help="processes that may hold the card's memory at once")
-    add("--seconds", type=float, default=1.0, help="length of a case's timed runs together")
+    add("--seconds", type=float, default=0.5, help="length of a case's timed runs together")
     add("--timeout", type=float, default=300, help="seconds after which a case counts as hung")
     add("--device", choices=("cuda", "cpu"), default="cuda")
     add("--small", action="store_true", help="tiny sizes, to test the benchmark itself")

@@ -1,8 +1,10 @@
 """Generated kernels as operations, whose operands are the arguments that lie in memory."""
 
 import json
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,8 +16,7 @@ from minidl.backend.cuda.context import Context
 from minidl.backend.cuda.graphs import start_early
 from minidl.backend.cuda.operations import VECTOR_BYTES, Candidate, Operation
 
-# Threads that wrote side by side would all finish late. In turn, the first sources compile while the rest are written.
-_writing = threading.Lock()
+_writer = threading.Lock()
 
 
 def candidates(context: Context, works: Sequence[Launch], indirect: Mapping[Buffer, int] | None) -> Iterator[Candidate]:
@@ -68,10 +69,25 @@ def _programs(
     name = cache.entry_name("program", cache.source_digest(), key)
     if stored := cache.read(name):
         return [Program(*fields) for fields in json.loads(stored)]
-    with _writing:
+    with _writing():
         programs = generate(works, context.processors, indirect, chosen)
     cache.write(name, json.dumps(programs).encode())
     return programs
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    """One thread writes at a time, so that the first sources compile while the rest are written.
+
+    The threads that tune need the interpreter's lock back after each call to the driver, so it changes hands often.
+    """
+    with _writer:
+        usual = sys.getswitchinterval()
+        sys.setswitchinterval(min(usual, 2e-4))
+        try:
+            yield
+        finally:
+            sys.setswitchinterval(usual)
 
 
 def _operation(

@@ -35,19 +35,22 @@ def prepare(
                 return selector.for_call(works[0], tune=True)
             return selector.for_kernels(works, words)
 
-    threads = ThreadPoolExecutor(4 * min(16, os.cpu_count() or 1))  # Many of them only wait for their turn.
+    # Many threads only wait for their turn. Calls have their own, and so are tuned while kernels are still written.
+    for_kernels, for_calls = (ThreadPoolExecutor(3 * min(16, os.cpu_count() or 1)) for _ in range(2))
     try:
         if indirect:
-            threads.submit(context.compile, _MAILBOX_SOURCE)
-        # Collectives connect in this thread.
-        pure = [number for number, works in enumerate(dispatches) if works[0].pure]
-        pure.sort(key=lambda number: isinstance(dispatches[number][0], Call))
-        futures = {number: threads.submit(select, dispatches[number]) for number in pure}
+            for_kernels.submit(context.compile, _MAILBOX_SOURCE)
+        futures = {
+            number: (for_calls if isinstance(works[0], Call) else for_kernels).submit(select, works)
+            for number, works in enumerate(dispatches)
+            if works[0].pure  # Collectives connect in this thread.
+        }
         return [
             futures[number].result() if number in futures else select(works) for number, works in enumerate(dispatches)
         ]
     finally:
-        threads.shutdown(cancel_futures=True)
+        for_calls.shutdown(cancel_futures=True)
+        for_kernels.shutdown(cancel_futures=True)
 
 
 class GraphReplay(Replay):
