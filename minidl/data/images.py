@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _ORIENTATION_TAG = 0x0112
-_QUARTER_TURNS = (5, 6, 7, 8)
+_UPRIGHT = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # For each orientation, the `Image.Transpose` that undoes it.
 
 
 class Images(NamedTuple):
@@ -113,16 +113,22 @@ def _open(path: Path) -> Iterator["Image"]:
         # Given a name, Pillow maps an uncompressed TIFF into memory, and then scrambles one that lies on its side.
         with open(path, "rb") as file, Image.open(file) as image:
             yield image
-    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds.
         raise ValueError(f"Cannot read the image {path} ({error}). Replace, convert or remove it.") from error
+
+
+def _orientation(image: "Image") -> Any:
+    """Pillow turns a TIFF by itself. Its `exif_transpose` also rewrites the other tags, and fails on a mistyped one."""
+    return None if image.format == "TIFF" else image.getexif().get(_ORIENTATION_TAG)
 
 
 def measure(path: Path) -> tuple[int, int, int]:
     """The upright height and width of an image and its channels, from its header."""
     with _open(path) as image:
         width, height = image.size
-        # Pillow turns a TIFF by itself.
-        if image.format != "TIFF" and image.getexif().get(_ORIENTATION_TAG) in _QUARTER_TURNS:
+        if _orientation(image) in (5, 6, 7, 8):
             width, height = height, width
         return height, width, 1 if image.mode.split(";")[0] in ("1", "L", "LA", "I", "F") else 3
 
@@ -132,7 +138,9 @@ def decode(path: Path, channels: int, height: int, width: int, white: int) -> tu
     from PIL import Image, ImageOps
 
     with _open(path) as image:
-        ImageOps.exif_transpose(image, in_place=True)
+        image.draft(None, (3 * max(height, width),) * 2)  # A large JPEG is decoded at a fraction of its size.
+        if (orientation := _orientation(image)) in _UPRIGHT:
+            image = image.transpose(Image.Transpose(_UPRIGHT[orientation]))
         largest = int(np.asarray(image).max()) if image.mode.startswith("I") else 0
         if image.mode.split(";")[0] in ("I", "F"):
             image = _to_eight_bits(image, 1 if image.mode == "F" else white)

@@ -1,5 +1,7 @@
 """`ImageFolder` gives what `read_images` does, through workers and a cache."""
 
+import struct
+
 import numpy as np
 import pytest
 
@@ -56,6 +58,16 @@ def test_an_unreadable_file_is_named_or_skipped(folder):
     assert source.skipped == [broken]
     broken.unlink()
     np.testing.assert_array_equal(read(source), data.read_images(folder, 8).x)
+
+
+def test_a_large_photo_with_a_mistyped_tag_is_turned_upright(tmp_path):
+    upright = Image.linear_gradient("L").resize((300, 400))
+    # The orientation 6, and a resolution that is text.
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH HHII HHI4s I", 8, 2, 274, 3, 1, 6, 282, 2, 4, b"72", 0)
+    (tmp_path / "cat").mkdir()
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "cat" / "0.jpg", exif=exif)
+    pixels, _ = data.ImageFolder(tmp_path, (16, 12), 1, workers=0)[0]
+    np.testing.assert_allclose(pixels[0], upright.resize((12, 16), Image.Resampling.BILINEAR), atol=3)
 
 
 def test_a_run_resumes_inside_an_epoch_bit_for_bit(device, folder, tmp_path):
