@@ -1,7 +1,7 @@
 """From a CSV file with a rare class to an ONNX file that gives each class's probability."""
 
 import argparse
-import csv
+import functools
 import sys
 import unicodedata
 
@@ -16,7 +16,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", help="a CSV file whose first row names the columns; by default made-up payments")
 parser.add_argument("--target", help="the column of classes; by default the last")
 parser.add_argument("--drop", nargs="*", default=[], help="columns to leave out, such as names, IDs and dates")
-parser.add_argument("--decimal", default=".", choices=[".", ","], help="the decimal mark")
+parser.add_argument("--decimal", choices=[".", ","], help="the decimal mark; by default a point")
 parser.add_argument("--encoding", default="utf-8-sig", help="such as cp1252 or utf-16")
 parser.add_argument("--epochs", type=int, default=30)
 parser.add_argument("--output", default="table.onnx")
@@ -38,22 +38,22 @@ def make_payments(path, rows=4000):
 
 
 def read_table(path):
-    """Every cell as text, in rows that are numbered as the file's lines."""
+    """Every cell as text, in rows that are numbered as the file's lines; and the separator."""
+    options = {"dtype": str, "header": None, "keep_default_na": False, "skip_blank_lines": False}
+    read = functools.partial(pd.read_csv, path, encoding=args.encoding, **options)
     try:
-        with open(path, encoding=args.encoding) as file:
-            separator = csv.Sniffer().sniff(file.readline(), ",;\t|").delimiter
-        options = {"dtype": str, "header": None, "keep_default_na": False, "skip_blank_lines": False}
-        cells = pd.read_csv(path, sep=separator, encoding=args.encoding, **options)
+        separator = max(";\t|,", key=lambda mark: read(sep=mark, nrows=1).shape[1])
+        cells = read(sep=separator)
     except UnicodeError:
         sys.exit(f"{path} is not {args.encoding} text. Save it as CSV UTF-8, or pass --encoding.")
-    except (OSError, csv.Error, ValueError) as error:
+    except (OSError, ValueError) as error:
         sys.exit(f"Cannot read {path}: {str(error).strip()}. Its first line must name every column.")
     cells = cells.map(lambda text: unicodedata.normalize("NFKC", text).strip()).set_axis(cells.index + 1)
     cells = cells.loc[(cells != "").any(axis=1), (cells != "").any()]
     names = cells.iloc[0]
     if (names == "").any() or names.duplicated().any() or pd.to_numeric(names, errors="coerce").notna().any():
         sys.exit(f"The first line of {path} must give each column its own name, but has {names.tolist()}.")
-    return cells.iloc[1:].set_axis(names.tolist(), axis=1)
+    return cells.iloc[1:].set_axis(names.tolist(), axis=1), separator
 
 
 def refuse(column, bad, advice):
@@ -67,7 +67,7 @@ def as_categories(column):
     refuse(column, column != spellings, "An earlier row has that in another case. Spell them alike.")
     if column.nunique() > MOST_CATEGORIES:
         sys.exit(
-            f"The column {column.name!r} has {column.nunique()} values, too many for classes. See --drop, --target."
+            f"The column {column.name!r} has {column.nunique()} values, too many for classes. See --drop and --target."
         )
     return column
 
@@ -78,21 +78,23 @@ def as_features(column):
         for line, text in as_categories(column).drop_duplicates(keep=False).items():
             print(f"Only line {line} has {text!r} in the column {column.name!r}. Is it mistyped?", file=sys.stderr)
         return pd.get_dummies(column, prefix=column.name, prefix_sep="=")
-    swapped = column if args.decimal == "." else column.str.translate(str.maketrans(",.", ".,"))
-    numbers = pd.to_numeric(swapped, errors="coerce").astype(float)
+    if not args.decimal and separator != "," and column.str.fullmatch(r"0|-?[1-9]\d{0,2}(\.\d{3})?").all():
+        refuse(column, column.str.contains(".", regex=False), "If that point is no thousands mark, pass --decimal .")
+    swapped = column.str.translate(str.maketrans(",.", ".,")) if args.decimal == "," else column
+    numbers = pd.to_numeric(swapped.str.replace("\N{MINUS SIGN}", "-"), errors="coerce").astype(float)
     refuse(
         column, ~np.isfinite(numbers), "Write a plain number with the mark that --decimal gives, or --drop the column."
     )
     return numbers
 
 
-table = read_table(args.data or make_payments("payments.csv"))
+table, separator = read_table(args.data or make_payments("payments.csv"))
 target = args.target or table.columns[-1]
 if missing := {target, *args.drop} - {*table}:
     sys.exit(f"There is no column {min(missing)!r}. The columns are {[*table]}.")
-x = pd.concat([as_features(table[name]) for name in table if name not in (target, *args.drop)], axis=1).astype(
-    "float32"
-)
+if not (names := [name for name in table if name not in (target, *args.drop)]):
+    sys.exit(f"There is no column to learn {target!r} from. Separate columns by commas, semicolons or tabs.")
+x = pd.concat([as_features(table[name]) for name in names], axis=1).astype("float32")
 labels = as_categories(table[target])
 refuse(labels, labels.map(labels.value_counts()) < 5, "A class needs five rows. Correct or remove the row.")
 classes = labels.value_counts().index.tolist()  # The commonest first: of two classes, metrics judge the second.

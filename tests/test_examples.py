@@ -85,9 +85,13 @@ def test_a_table_gives_the_same_model_as_a_spreadsheet_saves_it(run, tmp_path):
     output = run("table.py", "--epochs", 5)
     assert float(re.search(r"auc ([\d.]+)", output)[1]) > 0.9 and "the same probabilities" in output
     text = (tmp_path / "payments.csv").read_text().replace(",", ";").replace(".", ",") + ";;;;\n"
+    text = text.replace("amount", "amount, EUR").replace("distance", '"distance\nin km"')
     (tmp_path / "saved.csv").write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert run("table.py", "--epochs", 5, "--data", "saved.csv", "--decimal", ",") == output
     with pytest.raises(SystemExit, match="line 2.*--decimal"):
+        run("table.py", "--data", "saved.csv")
+    (tmp_path / "saved.csv").write_text("amount;status\n950;fine\n1.250;fraud\n")
+    with pytest.raises(SystemExit, match="line 3.*thousands"):
         run("table.py", "--data", "saved.csv")
 
 
