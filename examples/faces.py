@@ -19,6 +19,7 @@ parser.add_argument("--epochs", type=int, default=12)
 parser.add_argument("--batch-size", type=int, default=64)
 parser.add_argument("--cache", help="a folder that keeps the decoded pixels")
 parser.add_argument("--workers", type=int, help="the processes that decode; by default one for each core")
+parser.add_argument("--skip-unreadable", action="store_true", help="leave out damaged files, with a warning")
 parser.add_argument("--checkpoint", default="faces.h5", help="the run continues from this file if it exists")
 parser.add_argument("--output", default="faces.onnx")
 parser.add_argument("--device", help='"cpu" or "cuda"; by default the GPU if there is one')
@@ -50,11 +51,17 @@ def draw_people(folder, people, photos=16):
 
 
 folder = args.data or draw_people(Path(f"cartoons{args.people}"), args.people)
-faces = data.ImageFolder(folder, args.size, cache=args.cache, workers=args.workers)
+faces = data.ImageFolder(
+    folder, args.size, cache=args.cache, workers=args.workers, skip_unreadable=args.skip_unreadable
+)
 if len(faces.classes) < 4:
     parser.error(f"{folder} has {len(faces.classes)} people, but training and verification need two each.")
 known = len(faces.classes) - min(max(len(faces.classes) // 5, 2), 200)  # Verification compares all pairs of photos.
 seen, unseen = faces.subset(faces.labels < known), faces.subset(faces.labels >= known)
+if len(unseen) == len({*unseen.labels}):
+    parser.error(f"Verification takes the people from {faces.classes[known]} on, and none of them has two photos.")
+if Path(args.checkpoint).exists():
+    print(f"Continuing from {args.checkpoint}. For other data or settings, remove it or name another --checkpoint.")
 
 md.seed(0)
 small = args.model == "small"

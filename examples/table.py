@@ -93,7 +93,7 @@ target = args.target or table.columns[-1]
 if missing := {target, *args.drop} - {*table}:
     sys.exit(f"There is no column {min(missing)!r}. The columns are {[*table]}.")
 if not (names := [name for name in table if name not in (target, *args.drop)]):
-    sys.exit(f"There is no column to learn {target!r} from. Separate columns by commas, semicolons or tabs.")
+    sys.exit(f"There is no column to learn {target!r} from. The first line must name the columns.")
 x = pd.concat([as_features(table[name]) for name in names], axis=1).astype("float32")
 labels = as_categories(table[target])
 refuse(labels, labels.map(labels.value_counts()) < 5, "A class needs five rows. Correct or remove the row.")
