@@ -31,7 +31,7 @@ from minidl.onnx.rehearsal import rehearsing
 from minidl.onnx.tracing import Run, call, tensors_in
 from minidl.onnx.writing import write
 from minidl.tensors.creation import tensor
-from minidl.tensors.tensor import Tensor
+from minidl.tensors.tensor import Parameter, Tensor
 from minidl.training.inputs import Inputs
 from minidl.training.modes import in_mode, lock_of
 
@@ -67,7 +67,8 @@ def export(
         NotImplementedError: If something has no ONNX form. Each such thing is named, with its layer.
 
     Warns:
-        UserWarning: If the model does something else than the file at some size of a free axis.
+        UserWarning: If the model does something else than the file at some size of a free axis, or if its
+            weights are bfloat16 or float64.
 
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
     >>> md.onnx.export("model.onnx", model, md.zeros((1, 4)), classes=["no", "yes"])
@@ -81,6 +82,11 @@ def export(
     require_writable(path := Path(path).expanduser())
     own = getattr(model, "_onnx_settings", {})  # A model that came from a file keeps that file's.
     names = _names("input", input_names or own.get("inputs", [])[: len(example_inputs)], len(example_inputs))
+    if free_axes is None and own and not any(own["free_axes"].values()):  # Its nodes may take any batch all the same.
+        with suppress(ValueError, NotImplementedError):
+            options: Any = {"output_names": output_names, "augment": augment, "classes": classes, "columns": columns}
+            batched = {name: {0: BATCH} for name in names}
+            return export(path, model, *example_inputs, free_axes=batched, input_names=names, opset=opset, **options)
     inputs = replace(Inputs.of(model, None), takes_indices=True)
     examples = [
         one.numpy() if isinstance(one, Tensor) else np.asarray(Column(name, one, inputs.floating).values)
@@ -131,6 +137,9 @@ def export(
     texts = {key: [*map(_plain, one)] for key, one in listed.items() if one is not None}
     helper.set_model_props(proto, {key: json.dumps(one, ensure_ascii=False) for key, one in texts.items()})
     write(path, proto, weights)
+    if rare := {str(one.dtype) for one in weights.values() if isinstance(one, Parameter)} & {"bfloat16", "float64"}:
+        advice = 'Export model.astype("float32") to serve it.'
+        warnings.warn(f"{path} has {min(rare)} weights, for which runtimes lack many operators. {advice}", stacklevel=2)
     limits = probes.limits
     if probes.unsettled and not any("Random" in node.op_type for node in proto.graph.node):
         with _evaluating(model):

@@ -10,6 +10,7 @@ import numpy as np
 
 import minidl as md
 from minidl import functional as F
+from minidl.autograd.observing import composite
 from minidl.functional import resampling
 from minidl.functional.recurrent import Weights, recurrent
 from minidl.functional.windows import Slide, windows
@@ -125,7 +126,7 @@ def _pooling(largest: bool) -> Callable[..., Any]:
 def _batch_norm(
     x: Tensor, *parts: Tensor, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0, training: bool
 ) -> Tensor:
-    weight, bias, mean, variance = parts
+    weight, bias, mean, variance = (*parts[:2], None, None) if training_mode and not training else parts
     return F.batch_norm(x, mean, variance, weight, bias, training or bool(training_mode), 1 - momentum, epsilon)
 
 
@@ -156,7 +157,7 @@ def _group_norm(x: Tensor, *affine: Tensor, num_groups: int, epsilon: float = 1e
 def _taps(old: int, new: int, scale: float, mode: str, grid: str, rounding: str, slope: float) -> resampling.Taps:
     steps = np.arange(new)
     centres = {
-        "asymmetric": steps / scale,
+        "asymmetric": (steps.astype(np.float32) / np.float32(scale)).astype(float),  # It rounds as ONNX Runtime does.
         "align_corners": steps * (old - 1) / max(new - 1, 1),
         "pytorch_half_pixel": ((steps + 0.5) / scale - 0.5) * (new > 1),
     }.get(grid, (steps + 0.5) / scale - 0.5)[:, None]
@@ -189,21 +190,17 @@ def _resize(
     require(grid in ("asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel"), f"Resize on the grid {grid}")
     require(not (antialias or exclude_outside), "Resize with antialias or exclude_outside")
     require(keep_aspect_ratio_policy == "stretch", "Resize that keeps the aspect ratio")
-    factors = [given.get(axis, old) / old if sizes else given.get(axis, 1) for axis, old in enumerate(x.shape)]
-    new = [math.floor(round(old * factor, 4)) for old, factor in zip(x.shape, factors)]
-    # Where `interpolate` means the same it is used, so that an export has Resize again, for any size.
-    linear = {3: "linear", 4: "bilinear", 5: "trilinear"}.get(x.ndim)
-    name = {"nearest": linear and mode, "linear": linear}.get(mode)
-    corners = grid == "align_corners"
-    usual = (
-        (grid, nearest_mode) == ("asymmetric", "floor")
-        if mode == "nearest"
-        else grid != "asymmetric" and 1 not in new[2:]
-    )
-    if name and usual and factors[:2] == [1, 1] and (sizes or all(one % 1 == 0 for one in factors)):
-        return F.interpolate(x, new[2:] if sizes else None, None if sizes else factors[2:], name, corners or None)
-    first = next((axis for axis, factor in enumerate(factors) if factor != 1), x.ndim - 1)
-    settings = [(factor, mode, grid, nearest_mode, cubic_coeff_a) for factor in factors]
+    each = [given.get(axis, old if sizes else 1) for axis, old in enumerate(x.shape)]
+    return _resize_as_given(x, each, bool(sizes), (mode, grid, nearest_mode, cubic_coeff_a))
+
+
+@composite  # So that an export has Resize again, for any size.
+def _resize_as_given(x: Tensor, given: list[Any], are_sizes: bool, how: tuple[str, str, str, float]) -> Tensor:
+    factors = [new / old for new, old in zip(given, x.shape)] if are_sizes else given
+    new = tuple(math.floor(round(old * factor, 4)) for old, factor in zip(x.shape, factors))
+    if new == x.shape:  # As in ONNX Runtime and PyTorch, whatever the scales.
+        return x.clone()
+    first, settings = next(axis for axis, one in enumerate(factors) if one != 1), [(one, *how) for one in factors]
     return resampling.resample(x, tuple(map(resampling.Resampling, [_taps] * x.ndim, x.shape, new, settings))[first:])
 
 
@@ -315,6 +312,10 @@ LAYERS: dict[str, Callable[..., Any]] = {
     "GridSample": lambda x, grid, *, mode="linear", padding_mode="zeros", align_corners=0: (
         require("cubic" not in mode, "cubic GridSample")  # type: ignore[func-returns-value]
         or F.grid_sample(x, grid, "nearest" if mode == "nearest" else "bilinear", padding_mode, align_corners)
+    ),
+    "AffineGrid": lambda theta, shape, *, align_corners=0: F.affine_grid(theta, shape, bool(align_corners)),
+    "LRN": lambda x, *, size, alpha=1e-4, beta=0.75, bias=1.0: md.flip(  # An even window leans the other way in ONNX.
+        F.local_response_norm(md.flip(x, 1), size, alpha, beta, bias), 1
     ),
     "Resize": _resize,
     "Attention": _attention,

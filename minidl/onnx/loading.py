@@ -16,7 +16,7 @@ from minidl.backend import devices
 from minidl.backend.core import dtypes, layout, recording
 from minidl.modules.module import Module
 from minidl.onnx.probing import BATCH
-from minidl.onnx.reading import FIXED, FUNCTIONS, File, Node, parameters_of
+from minidl.onnx.reading import FIXED, FUNCTIONS, TRAINED, File, Node, parameters_of
 from minidl.tensors.creation import tensor
 from minidl.tensors.elementwise import arranged
 from minidl.tensors.tensor import Parameter, Tensor, require_tensor
@@ -50,8 +50,7 @@ def _on_host(file: File) -> set[str]:
 class Model(Module):
     """What `load` returns. Call it with the file's inputs, in order or by name; several outputs come as a tuple.
 
-    Floating initializers are its parameters, under their names in the file. In training mode its batch norms and
-    dropouts train.
+    The file's weights are its parameters, under their names there. In training mode its batch norms and dropouts train.
 
     Attributes:
         input_names: As in the file.
@@ -67,8 +66,9 @@ class Model(Module):
         self._inputs, self._nodes, self._opset, self._wanted = file.inputs, file.nodes, file.opset, _on_host(file)
         self._takes_indices = any(dtype.kind in "ib" for dtype, _ in file.inputs.values())
         self._host = {name: values for name, values in file.arrays.items() if name in self._wanted}
+        trained = {name for name, note in file.notes.items() if note == TRAINED}
         # An exponent that is known gets a kernel of its own, which for a square or a root is far quicker.
-        single = {name: values.item() for name, values in file.arrays.items() if not values.ndim}
+        single = {name: one.item() for name, one in file.arrays.items() if not one.ndim and name not in trained}
         self._exponents = {node.inputs[1]: single.get(node.inputs[1]) for node in file.nodes if node.operator == "Pow"}
         self._last_uses = {name: number for number, node in enumerate(file.nodes) for name in node.inputs}
         self._paths: dict[str, list[str]] = {}
@@ -77,7 +77,7 @@ class Model(Module):
         for name, values in file.arrays.items():
             if name not in self._wanted and (name in self._last_uses or name in file.outputs):
                 weight = arranged(tensor(values), layout.channels_last(values.shape) if name in filters else None)
-                saved = name in file.notes and dtypes.is_float(values.dtype) and values.ndim > 0
+                saved = name in file.notes and dtypes.is_float(values.dtype) and (values.ndim > 0 or name in trained)
                 learns = saved and name not in statistics and file.notes[name] != FIXED and np.isfinite(values).all()
                 self._keep(name if saved else f"constants.{len(self._paths)}", name, weight, bool(learns), saved)
         self.eval()
@@ -128,6 +128,10 @@ class Model(Module):
             for part in path:
                 values[name] = getattr(values[name], part)
         device = next((one.device for one in values.values() if isinstance(one, Tensor)), None) or devices.get_device()
+        # A file for one batch size often runs at others, but may have that size in its shapes.
+        batches = {(shape[0], len(given[name])) for name, (_, shape) in self._inputs.items() if shape}
+        own, size = next(((own, size) for own, size in batches if isinstance(own, int) and own != size), (0, 0))
+        advice = f" The file is for batches of {own}, not {size}: export it with a free batch axis." if own else ""
         for number, node in enumerate(self._nodes):
             if all(_as_python(values[name]) in (taken, [taken]) for name, taken in node.guards):
                 try:
@@ -135,13 +139,15 @@ class Model(Module):
                         zip(node.outputs, self._run(node, [values.get(name) for name in node.inputs], device))
                     )
                 except Exception as error:
-                    error.add_note(f"This came from the {node.operator} node {node.name!r} of the ONNX model.")
+                    error.add_note(f"This came from the {node.operator} node {node.name!r} of the ONNX model.{advice}")
                     raise
             values.pop("", None)
             for name in node.inputs:
                 if self._last_uses[name] == number and name not in self.output_names:
                     values.pop(name, None)
         outputs = tuple(_as_tensor(values[name], device) for name in self.output_names)
+        if own and outputs[0].shape[:1] == (own,):
+            raise ValueError(f"The result has the shape {outputs[0].shape}.{advice}")
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _checked(self, name: str, x: Tensor) -> Tensor:
@@ -159,11 +165,11 @@ class Model(Module):
     def _run(self, node: Node, arguments: list[Any], device: str) -> Sequence[Any]:
         if not self._wanted.isdisjoint(node.outputs) and node.operator not in _OF_SHAPES:
             with recording.paused(), setting(hooks=(), autocast=None):
-                return [np.asarray(one) for one in self._call(node, arguments, "cpu")]
+                return [one if type(one) is list else np.asarray(one) for one in self._call(node, arguments, "cpu")]
         return self._call(node, arguments, device)
 
     def _call(self, node: Node, arguments: list[Any], device: str) -> Sequence[Any]:
-        (on_host, asked), dtype = parameters_of(node.operator), arguments[0].dtype
+        (on_host, asked), dtype = parameters_of(node.operator), getattr(arguments[0], "dtype", None)
         if node.operator not in _OF_SHAPES:
             arguments = [
                 _as_python(one) if place in on_host else _as_tensor(one, device) for place, one in enumerate(arguments)
@@ -174,7 +180,7 @@ class Model(Module):
         facts = {"outputs": count, "training": self.training, "opset": self._opset, "device": device, "dtype": dtype}
         found = FUNCTIONS[node.operator](*arguments, **node.attributes, **{name: facts[name] for name in asked})
         found = found if isinstance(found, tuple | list) else [found]
-        if len(found) < count:
+        if any(name in self._last_uses or name in self.output_names for name in node.outputs[len(found) : count]):
             raise NotImplementedError(f"md.onnx.load gives only the first {len(found)} outputs of {node.operator}.")
         return found
 

@@ -24,8 +24,8 @@ from minidl.tensors.special import FORMULAS
 from minidl.tensors.tensor import Tensor
 
 ON_HOST = {
-    *("axes", "axis", "constant_value", "delta", "depth", "ends", "k", "limit", "pads", "ratio", "repeats", "roi"),
-    *("scales", "shape", "sizes", "split", "start", "starts", "steps", "taken", "training_mode"),
+    *("axes", "axis", "constant_value", "delta", "depth", "ends", "k", "limit", "pads", "position", "ratio"),
+    *("repeats", "roi", "scales", "shape", "sizes", "split", "start", "starts", "steps", "taken", "training_mode"),
 }
 CONTEXT = {"outputs", "training", "opset", "device", "dtype"}
 
@@ -80,12 +80,19 @@ def _along(x: Tensor, axis: int, item: Any) -> Tensor:
 
 def _slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:
     for start, end, axis, step in zip(starts, ends, axes or itertools.count(), steps or itertools.repeat(1)):
-        x = _along(x, axis, slice(start, end, step))
+        x = _along(x, axis, slice(0 if step < 0 and start < -x.shape[axis] else start, end, step))
     return x
 
 
 def _split(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int = 0, outputs: int) -> list[Tensor]:
     return md.split(x, [*itertools.accumulate(split or [-(-x.shape[axis] // outputs)] * outputs)][:-1], axis)
+
+
+def _split_to_sequence(x: Tensor, split: Any = None, *, axis: int = 0, keepdims: int = 1) -> tuple[list[Tensor]]:
+    if split is None and not keepdims:
+        return ([*md.unbind(x, axis)],)
+    sizes = split if isinstance(split, list) else [split or 1] * -(-x.shape[axis] // (split or 1))
+    return ([*_split(x, sizes, axis=axis, outputs=0)],)
 
 
 def _reshape(x: Tensor, shape: Any, *, allowzero: int = 0) -> Tensor:
@@ -175,6 +182,10 @@ def _dropout(x: Tensor, ratio: Any = 0.5, training_mode: Any = None, *, seed: in
     return F.dropout(x, 0.5 if ratio is None else ratio, training or bool(training_mode)), md.ones_like(x, "bool")
 
 
+def _drawn(draw: Callable[..., Tensor], x: Tensor, attributes: dict[str, Any]) -> Tensor:
+    return draw(x.shape, _dtype(attributes["dtype"]) if "dtype" in attributes else x.dtype, x.device)
+
+
 def _dtype(number: int) -> Any:
     return helper.tensor_dtype_to_np_dtype(number)
 
@@ -237,6 +248,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Squeeze": lambda x, axes=None: x.squeeze(None if axes is None else tuple(np.atleast_1d(axes).tolist())),
     "Transpose": lambda x, *, perm=None: x.T if perm is None else x.permute(perm),
     "Concat": lambda *x, axis: md.concatenate(x, axis),
+    "SequenceAt": lambda parts, position: parts[np.asarray(position).item()],
     "Tile": lambda x, repeats: md.repeat(x, repeats),
     "Trilu": lambda x, k=0, *, upper=1: (md.triu if upper else md.tril)(x, np.asarray(k or 0).item()),
     "Gather": lambda x, indices, *, axis=0: _along(x, axis, indices),
@@ -253,15 +265,15 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "SpaceToDepth": lambda x, *, blocksize: (
         F.pixel_unshuffle(x, blocksize).reshape(len(x), x.shape[1], blocksize**2, -1).swapaxes(1, 2)
     ).reshape(len(x), -1, x.shape[2] // blocksize, x.shape[3] // blocksize),
-    "RandomUniformLike": lambda x, *, low=0.0, high=1.0: md.rand_like(x) * (high - low) + low,
-    "RandomNormalLike": lambda x, *, mean=0.0, scale=1.0: md.randn_like(x) * scale + mean,
+    "RandomUniformLike": lambda x, *, low=0.0, high=1.0, **rest: _drawn(md.rand, x, rest) * (high - low) + low,
+    "RandomNormalLike": lambda x, *, mean=0.0, scale=1.0, **rest: _drawn(md.randn, x, rest) * scale + mean,
     "CumSum": _cumsum,
     "GatherND": _gather_nd,
     **{
         function.__name__.title().replace("_", ""): function
         for group in (
             (_constant_of_shape, _depth_to_space, _dropout, _expand, _gemm, _one_hot, _pad),
-            (_range, _reshape, _slice, _split, _unsqueeze),
+            (_range, _reshape, _slice, _split, _split_to_sequence, _unsqueeze),
         )
         for function in group
     },

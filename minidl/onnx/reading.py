@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import inspect
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +21,7 @@ from minidl.onnx.layers import LAYERS
 from minidl.onnx.operators import CONTEXT, ON_HOST, OPERATORS
 
 FUNCTIONS = OPERATORS | LAYERS
-FIXED = "not trained"  # The doc string of an initializer that is no parameter.
+TRAINED, FIXED = "trained", "not trained"  # The doc strings of an initializer that is a parameter, and that is none.
 _OLDEST = 11
 _STANDARD = ("", "ai.onnx")
 
@@ -48,7 +50,7 @@ class File:
 
     Attributes:
         inputs: By name, the dtype, and the shape in numbers and axes' names, or None.
-        arrays: The constants and initializers. `notes` has a doc string for each initializer.
+        arrays: The constants and initializers. `notes` has TRAINED, FIXED or another text for each initializer.
     """
 
     def __init__(self, path: Path) -> None:
@@ -72,14 +74,58 @@ class File:
             self._unsupported.add(f"opset {self.opset} (raise it to {_OLDEST} or later with onnx.version_converter)")
         graph = (inliner.inline_local_functions(proto) if proto.functions else proto).graph
         self.nodes = [*self._flattened(graph, {}, "", ())]
-        self.metadata = {one.key: one.value for one in proto.metadata_props}
+        self.metadata = _properties(proto)
         self.inputs = {one.name: self._described(one) for one in graph.input if one.name not in self.arrays}
         self.outputs = [one.name for one in graph.output]
+        if any(one.type.HasField("sequence_type") for one in graph.output):
+            self._unsupported.add("outputs that are sequences")
         known = {"", *self.inputs, *self.arrays}
         for needs, gives in (*((node.inputs, node.outputs) for node in self.nodes), (self.outputs, ())):
             if not known.issuperset(needs):
                 raise _Damaged(f"nothing makes {min({*needs} - known)!r}")
             known.update(gives)
+        signature = _properties(graph).get("pkg.torch.export.ExportedProgram.graph_signature", "")
+        self._separate_equals(newer=bool(signature))
+        self._note_origins(graph, signature)
+
+    def _separate_equals(self, newer: bool) -> None:
+        """PyTorch stores weights that happen to be equal only once, which would tie them in training.
+
+        Its older exporter gives the others as an Identity. The newer leaves no trace, but a weight with one number in
+        every place has not been trained, and is taken to be each layer's own.
+        """
+        nodes, uses = [], collections.Counter[str]()
+
+        def unmarked(name: str) -> bool:
+            return self.notes.get(name, FIXED) not in (TRAINED, FIXED) and self.arrays[name].dtype.kind not in "iub"
+
+        def copied(name: str, new: str) -> str:
+            self.arrays[new], self.notes[new] = self.arrays[name], ""
+            return new
+
+        def own(name: str) -> str:
+            uses[name] += 1
+            if uses[name] > 1 and unmarked(name) and (one := self.arrays[name]).size > 1 and one.min() == one.max():
+                return copied(name, f"{name}#{uses[name]}")
+            return name
+
+        for node in self.nodes:
+            if node.operator == "Identity" and node.inputs and unmarked(node.inputs[0]):
+                copied(node.inputs[0], node.outputs[0])
+            else:
+                nodes.append(node._replace(inputs=tuple(map(own, node.inputs))) if newer else node)
+        self.nodes = nodes
+
+    def _note_origins(self, graph: Any, signature: str) -> None:
+        """PyTorch's newer exporter stores masks and tables as it does weights, but says what each was made from."""
+        kinds = {name: kind for kind, name in re.findall(r": (\w+) target='(.*?)'", signature)}
+        parameters = [name for name, kind in kinds.items() if kind == "PARAMETER"]
+        folded = {one.name: _properties(one).get("pkg.onnxscript.optimizer.folded_from") for one in graph.value_info}
+        for key in self.notes if parameters else ():
+            if (name := key.partition("#")[0]) in kinds:
+                self.notes[key] = TRAINED if kinds[name] == "PARAMETER" else FIXED
+            elif sources := folded.get(name):
+                self.notes[key] = TRAINED if any(f"'{one}" in sources for one in parameters) else FIXED
 
     def _dtype(self, number: int) -> Any:
         if number not in helper.get_all_tensor_dtypes():
@@ -160,6 +206,10 @@ class File:
             inspect.signature(FUNCTIONS[operator]).bind(*range(inputs), **attributes, **facts)
         except TypeError as error:
             self._unsupported.add(f"{operator} ({error})")
+
+
+def _properties(message: Any) -> dict[str, str]:
+    return {one.key: one.value for one in message.metadata_props}
 
 
 def _check_text(message: Any) -> None:

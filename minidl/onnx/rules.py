@@ -231,10 +231,17 @@ def _interpolate(
         return None
     kind = "nearest" if mode == "nearest" else "cubic" if mode == "bicubic" else "linear"
     grid = "asymmetric" if mode == "nearest" else "align_corners" if corners else "half_pixel"
-    settings = {"mode": kind, "coordinate_transformation_mode": grid, "nearest_mode": "floor"}
+    how = kind, grid, "floor", -0.75
     if factor is None or recompute or corners:
-        return g.Resize(x, None, None, [*out[0].shape], **settings)
-    return g.Resize(x, None, np.array([1, 1, *np.broadcast_to(factor, x.ndim - 2)], np.float32), **settings)
+        return _resize_as_given(g, out, x, [*out[0].shape], True, how)
+    axes = zip(x.shape[2:], out[0].shape[2:], np.broadcast_to(factor, x.ndim - 2))
+    factors = [1 if g.fixed and old == new else one for old, new, one in axes]  # An axis that keeps its size is copied.
+    return _resize_as_given(g, out, x, [1, 1, *factors], False, how)
+
+
+def _resize_as_given(g: Graph, out: Results, x: Tensor, given: list[Any], are_sizes: bool, how: Sequence[Any]) -> Any:
+    settings = dict(zip(("mode", "coordinate_transformation_mode", "nearest_mode", "cubic_coeff_a"), how))
+    return g.Resize(x, None, *((None, given) if are_sizes else (np.array(given, np.float32),)), **settings)
 
 
 def _affine(g: Graph, x: Tensor, shape: layout.Shape, weight: Any, bias: Any) -> list[Value]:
@@ -371,7 +378,7 @@ RULES: dict[str, Callable[..., Any]] = {
         for group in (
             (_arange, _assign, _getitem, _reduced, _select, _setitem),
             (_attention, _convolution, _layer_norm, _linear, _padded_again, _prelu, _recurrent),
-            (_fold, _interpolate, _pad, _pad_constant, _resample),
+            (_fold, _interpolate, _pad, _pad_constant, _resample, _resize_as_given),
         )
         for rule in group
     },

@@ -11,7 +11,7 @@ import onnx
 from onnx import numpy_helper
 
 from minidl.io.atomic import write_atomically
-from minidl.onnx.reading import FIXED
+from minidl.onnx.reading import FIXED, TRAINED
 from minidl.tensors.tensor import Parameter, Tensor
 
 _MOST_INLINE = 2**31 - 2**26  # Protocol buffers end at 2 GiB.
@@ -24,7 +24,7 @@ def write(path: Path, proto: Any, weights: Mapping[str, Tensor]) -> None:
     fields, contents, places, digest = [], list[bytes](), [], hashlib.sha256()
     for name, weight in weights.items():
         one = numpy_helper.from_array(weight.numpy(), name)
-        one.doc_string = "" if isinstance(weight, Parameter) else FIXED
+        one.doc_string = TRAINED if isinstance(weight, Parameter) else FIXED
         if external:
             places.append((sum(map(len, contents)), len(raw := one.raw_data)))
             contents += [raw, bytes(-len(raw) % 4096)]

@@ -105,6 +105,7 @@ CASES = {
         nn.AvgPool2d(3, 2, 1, ceil_mode=True); nn.AvgPool2d(3, 2, 1, count_include_pad=False); nn.AdaptiveAvgPool2d(1)
         nn.AdaptiveAvgPool2d((4, 3)); nn.AdaptiveMaxPool2d(5); nn.Upsample(scale_factor=2); nn.Upsample((9, 5))
         nn.Upsample(scale_factor=1.5, mode="bilinear"); nn.Upsample((7, 9), mode="bicubic", align_corners=True)
+        nn.Upsample(scale_factor=(1.1, 2), mode="bicubic")
         nn.ReflectionPad2d(2); nn.ReplicationPad2d(1); nn.ConstantPad2d((1, -1, 0, 2), 3.0); nn.PixelUnshuffle(2)
         nn.Sequential(nn.Unfold(3, padding=1, stride=2), nn.Fold((6, 8), 3, padding=1, stride=2))
         Of(lambda x: F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1)))
@@ -302,6 +303,11 @@ def test_what_cannot_be_exported_is_named_and_the_old_file_stays(function, messa
     with pytest.raises(NotImplementedError, match=message):
         md.onnx.export(path, nn.Sequential(nn.Tanh(), Of(function)), md.randn((2, 3)))
     assert path.read_bytes() == b"old"
+
+
+def test_weights_that_runtimes_cannot_use_get_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="bfloat16 weights"):
+        md.onnx.export(tmp_path / "model.onnx", nn.Conv1d(2, 2, 1).astype("bfloat16"), md.ones((1, 2, 3)))
 
 
 def test_large_weights_go_beside_the_file(tmp_path, monkeypatch):

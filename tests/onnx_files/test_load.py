@@ -94,6 +94,71 @@ def test_pytorchs_exports_run_compile_train_and_export_again(device, kind, opset
     np.testing.assert_allclose(onnxruntime.InferenceSession(path).run(None, {"x": x})[0], trainer.predict(x), atol=5e-5)
 
 
+class Fresh(torch.nn.Module):
+    """Equal weights, which exporters merge; and a buffer and a table, which they store as they do weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.BatchNorm1d(3), torch.nn.BatchNorm1d(3)
+        self.gain, self.offset = torch.nn.Parameter(torch.tensor(1.5)), torch.nn.Buffer(torch.randn(3))
+
+    def forward(self, x):
+        return self.second(self.first(x - self.offset).tanh()) * self.gain + torch.arange(3.0).sin()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_a_step_moves_a_loaded_model_as_it_moves_pytorchs(device, dynamo, tmp_path):
+    torch.manual_seed(0)
+    network, path, x = Fresh().eval(), tmp_path / "model.onnx", torch.randn(8, 3)
+    network.gain.requires_grad_(dynamo)  # The older exporter does not say which initializers are parameters.
+    torch.onnx.export(network, (x,), path, dynamo=dynamo)
+    md.onnx.export(path, md.onnx.load(path), x.numpy())
+    model, given = md.onnx.load(path), md.tensor(x.numpy())
+    for one, inputs, rules in ((network, x, torch.optim), (model, given, optim)):
+        (one.train()(inputs) ** 3).mean().backward()
+        rules.SGD([weight for name, weight in one.named_parameters() if dynamo or name != "offset"], lr=0.1).step()
+    np.testing.assert_allclose(model.eval()(given).numpy(), network.eval()(x).detach().numpy(), atol=1e-4)
+
+
+def parsed(path, signature, nodes):
+    header = '<ir_version: 8, opset_import: ["": 18, "mine": 1]>'
+    onnx.save(onnx.parser.parse_model(f"{header} g {signature} {{{nodes}}}"), path)
+    return md.onnx.load(path)
+
+
+def test_a_file_for_one_batch_size_is_freed_or_says_so(tmp_path):
+    path, x, signature = tmp_path / "model.onnx", md.ones((5, 4)), "(float[1, 4] x) => (float[1, 4] y)"
+    md.onnx.export(path, parsed(path, signature, "y = Relu(x)"), x[:1])
+    assert onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})[0].shape == (5, 4)
+    for width in (4, -1):
+        model = parsed(path, signature, f"shape = Constant<value_ints = [1, {width}]>() y = Reshape(x, shape)")
+        md.onnx.export(path, model, x[:1])
+        with pytest.raises(ValueError, match="for batches of 1, not 5"):
+            md.onnx.load(path)(x)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        's = Constant<value_floats = [1.0, 1.0, 1.5, 0.7]>() y = Resize<mode = "cubic">(x, "", s)',
+        's = Constant<value_floats = [1.0, 1.0, 1.01, 1.01]>() y = Resize<mode = "linear">(x, "", s)',
+        "i = Constant<value_int = -1>() s = SplitToSequence<axis = 1, keepdims = 0>(x) y = SequenceAt(s, i)",
+        "i = Constant<value_int = 1>() n = Add(i, i) s = SplitToSequence<axis = 1>(x, n) y = SequenceAt(s, i)",
+        "s = Constant<value_floats = [1.0, 2.0, 3.0]>() m = Neg(s) v = Abs(s)"
+        " y, a, b = BatchNormalization<training_mode = 1>(x, s, s, m, v)",
+        "r = RandomNormalLike<dtype = 1, scale = 1e-9>(x) y = Add(x, r)",
+    ],
+)
+def test_rarer_operators_run_and_keep_their_free_axes(device, nodes, tmp_path):
+    x = md.randn((2, 3, 9, 14))
+    model = parsed(path := tmp_path / "model.onnx", "(float[n, 3, h, w] x) => (float[] y)", nodes)
+    md.onnx.export(again := tmp_path / "again.onnx", model, md.zeros((1, 3, 8, 8)))
+    for file in (path, again):
+        (wanted,) = onnxruntime.InferenceSession(file).run(None, {"x": x.numpy()})
+        np.testing.assert_allclose(model(x).numpy(), wanted, atol=1e-4)
+
+
 def test_minilm_gives_the_runtimes_embeddings_and_exports_again(device, tmp_path):
     hub = pytest.importorskip("huggingface_hub")
     try:
@@ -115,12 +180,8 @@ def test_minilm_gives_the_runtimes_embeddings_and_exports_again(device, tmp_path
 
 
 def test_unsupported_operators_are_listed_together(tmp_path):
-    text = (
-        '<ir_version: 8, opset_import: ["": 18, "mine": 1]> g (float[2, 2] x) => (float y) {a = Det(x) y = mine.Own(a)}'
-    )
-    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
     with pytest.raises(NotImplementedError, match="lacks: Det, mine.Own"):
-        md.onnx.load(tmp_path / "model.onnx")
+        parsed(tmp_path / "model.onnx", "(float[2, 2] x) => (float y)", "a = Det(x) y = mine.Own(a)")
 
 
 def test_damage_and_weights_outside_the_folder_are_refused(tmp_path):
