@@ -138,7 +138,6 @@ def decode(path: Path, channels: int, height: int, width: int, white: int) -> tu
     from PIL import Image, ImageOps
 
     with _open(path) as image:
-        image.draft(None, (3 * max(height, width),) * 2)  # A large JPEG is decoded at a fraction of its size.
         if (orientation := _orientation(image)) in _UPRIGHT:
             image = image.transpose(Image.Transpose(_UPRIGHT[orientation]))
         largest = int(np.asarray(image).max()) if image.mode.startswith("I") else 0

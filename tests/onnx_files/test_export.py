@@ -139,6 +139,14 @@ def test_every_primitive_has_its_column(tmp_path):
     check(tmp_path / "model.onnx", Of(lambda x: md.elementwise(formula)(x[:, 0], x[:, 1])), (2, 30))
 
 
+@pytest.mark.parametrize("name", ["log1p", "expm1"])
+def test_tiny_arguments_keep_their_digits(name, tmp_path):
+    x = np.array([[1e-20, -1e-9, 3e-7, 1e-3, -0.4, 20, -1, np.inf]], "float32")
+    md.onnx.export(tmp_path / "model.onnx", Of(getattr(md, name)), md.rand(x.shape))
+    with np.errstate(divide="ignore"):
+        np.testing.assert_allclose(under_runtime(tmp_path / "model.onnx", x)[0], getattr(np, name)(x), 1e-5)
+
+
 @pytest.mark.parametrize("opset", [{}, {"opset": 23}])
 def test_attention_is_one_operator_where_the_opset_has_it(opset, tmp_path):
     def attend(x):

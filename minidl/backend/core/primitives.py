@@ -137,7 +137,15 @@ PRIMITIVES: dict[str, Primitive] = {
         np.expm1, "expm1({0})", "Mul(Tanh(Mul(a, 0.5)), Add(Exp(a), 1))", "float", (lambda d, y, x: d * exp(x),), 20
     ),
     "log": Primitive(np.log, "log({0})", "Log(a)", "float", (lambda d, y, x: d / x,), 20),
-    "log1p": Primitive(np.log1p, "log1p({0})", "Log(Add(a, 1))", "float", (lambda d, y, x: d / (1 + x),), 25),
+    "log1p": Primitive(
+        np.log1p,
+        "log1p({0})",
+        # Near 0, the second term takes back what rounding 1 + a added.
+        "Sub(Log(Add(a, 1)), Where(Less(Abs(a), 0.5), Div(Sub(Sub(Add(a, 1), 1), a), Add(a, 1)), 0))",
+        "float",
+        (lambda d, y, x: d / (1 + x),),
+        25,
+    ),
     "sin": Primitive(np.sin, "sin({0})", "Sin(a)", "float", (lambda d, y, x: d * cos(x),), 30),
     "cos": Primitive(np.cos, "cos({0})", "Cos(a)", "float", (lambda d, y, x: -d * sin(x),), 30),
     "acos": Primitive(np.arccos, "acos({0})", "Acos(a)", "float", (lambda d, y, x: -d * rsqrt((1 - x) * (1 + x)),), 25),
