@@ -167,8 +167,8 @@ class Arguments:
                 array = array.moved(buffers[home], start // array.dtype.itemsize)
                 array.buffer.nbytes = max(array.buffer.nbytes, array.span()[1])
             stand_in = Tensor(array)
-            stand_in._requires_grad, stand_in._edge = tensor._requires_grad, tensor._edge
-            stand_in._grad, stand_in._grad_seen = tensor._grad, tensor._grad_seen
+            for name in ("_requires_grad", "_edge", "_grad", "_grad_seen", "_hooks"):
+                setattr(stand_in, name, getattr(tensor, name))
             stand_ins.append(stand_ins[twin] if twin < len(stand_ins) else stand_in)
         device = self.tensors[0]._data.buffer.device if self.tensors else devices.resolve()
         remaining, numbers = iter(stand_ins), itertools.count()

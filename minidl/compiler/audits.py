@@ -15,7 +15,7 @@ from minidl.compiler.watcher import Line
 _GROWTH = 8  # Each audit allows this many times more replays than the last.
 _FOREVER = 2**62
 
-USE_A_TENSOR = "Pass what changes as a float or tensor argument, or keep it in a tensor and write that with fill_()."
+USE_A_TENSOR = "Pass what changes as a float or tensor argument, or keep it in a tensor and write that with copy_()."
 _RETURN_IT = "Return the value and store it outside, or write into an existing tensor with copy_()."
 _DRAW_HERE = "Use md.rand, md.randn or md.randint, or draw outside and pass the values in."
 _READ_OUTSIDE = "Read it outside and pass the value in. Make a large NumPy array a tensor, or read-only."

@@ -9,6 +9,8 @@ import builtins
 import datetime
 import functools
 import gc
+import importlib
+import inspect
 import operator
 import random
 import re
@@ -20,6 +22,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random import BitGenerator, SeedSequence
 
 from minidl.backend.core.recording import MISSING, Watched
 from minidl.compiler.guards import PLAIN, Guard, same
@@ -28,7 +31,7 @@ from minidl.tensors import Tensor
 
 _MOST_VALUES, _MOST_BYTES = 100_000, 2**20  # What is worth comparing at every call.
 _MOST_SEARCHED = 1000  # A longer list inside one of minidl's objects holds data, and no functions.
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, BitGenerator, SeedSequence)
 # Objects written in C that do no more than hold others.
 _WRAPPERS = (
     *(functools.partial, functools._lru_cache_wrapper, property, staticmethod, classmethod),
@@ -38,6 +41,7 @@ _NO_ATTRIBUTES: dict[str, Any] = {}
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 # The standard library's ways to the clock, to files and to other processes.
 _OUTSIDE = {"time", "posix", "nt", "io", "_io", "_socket", "select", "_queue", "_sqlite3", "sqlite3", "resource"}
+_FETCHERS = (input, globals, __import__, importlib.import_module, np.fromfile)  # No name leads to what these give.
 
 
 class Path(NamedTuple):
@@ -98,9 +102,9 @@ class Reach:
         made = {id(constant) for ran in self._ran.values() for constant in ran.code.co_consts}
         lost = (ran for key, ran in self._ran.items() if key not in made and key not in self._found_code)
         return [
-            Path(f"the closure of {code.co_name}", (code.co_filename, code.co_firstlineno))
-            for code, _, _, caller in lost
-            if caller is None and set(code.co_freevars) - {"__class__"}
+            Path(f"the closure of {code.co_name}", caller or (code.co_filename, code.co_firstlineno))
+            for code, scope, _, caller in lost
+            if origin(scope.get("__name__")) is Origin.USER and set(code.co_freevars) - {"__class__"}
         ]
 
     def _is_new(self, value: Any, *way: Any) -> bool:
@@ -123,6 +127,11 @@ class Reach:
         line = self.names.lines.get(name)
         return Path(f"{path.text}.{name}", line or path.line, name if line else None, guarded)
 
+    def _mentioned(self, own: dict[str, Any], path: Path) -> None:
+        """Guard those of an object's attributes that the code names."""
+        for name in (own.keys() & self.names.lines | self.names.optional) if own is not _NO_ATTRIBUTES else ():
+            self._entry(own, name, self._member(path, name, path.guarded))
+
     def _visit(self, value: Any, path: Path) -> None:
         kind, keys = type(value), self.names.keys(path.name)
         if keys and kind in (dict, OrderedDict, defaultdict):
@@ -136,15 +145,14 @@ class Reach:
         module, inside = str(kind.__module__), path._replace(name=None)
         if issubclass(kind, Tensor):
             self.tensors.update({id(value): (value, path)} if path.guarded else {})
-            own = _own_attributes(value)  # Such as a parameter's `lr_scale`.
-            for name in own.keys() & self.names.lines:
-                self._entry(own, name, self._member(path, name, True))
+            self._mentioned(_own_attributes(value), path._replace(guarded=True))  # Such as a parameter's `lr_scale`.
         elif issubclass(kind, _GENERATORS) and not issubclass(kind, random.SystemRandom):
             self.generators.append((value, path))
-        elif issubclass(kind, Iterator) or module in _OUTSIDE and not issubclass(kind, tuple):
+        elif _is_unwatchable(value):
             self.unguarded += [path] if path.guarded else []
         elif issubclass(kind, type):
-            self._class(value, path._replace(text=value.__name__), set())
+            for one in (value, kind):
+                self._class(one, path._replace(text=value.__name__), set())
         elif kind is types.FunctionType:
             self._function(value, path)
         elif kind is types.BuiltinFunctionType:
@@ -170,8 +178,11 @@ class Reach:
     def _contents(self, value: Any, path: Path) -> None:
         """Guard the items of a container, or the bytes of an array."""
         if isinstance(value, dict) and origin(type(value).__module__) is Origin.MINIDL:
-            for key in value.keys() & self.names.lines.keys():  # An optimizer's rate matters only if it is read.
-                self._entry(value, key, Path(f"{path.text}[{key!r}]", self.names.lines[key], key, path.guarded))
+            lines = self.names.lines  # An optimizer's rate matters only if it is read.
+            whole = path.line and not lines.keys().isdisjoint(("values", "items"))
+            for key in value.keys() if whole else value.keys() & lines:
+                self._entry(value, key, Path(f"{path.text}[{key!r}]", lines.get(key), key, path.guarded))
+            self.guards += [Guard(f"`{path.text}`", value.__len__, line=path.line)] if path.line else []
         elif isinstance(value, dict | list | tuple | set | frozenset | deque):
             base = OrderedDict if isinstance(value, OrderedDict) else dict
             views: list[Any] = [base.keys(value), base.values(value)] if isinstance(value, dict) else [value]
@@ -199,8 +210,7 @@ class Reach:
         own = _own_attributes(value)
         fields = [name for name, member in members.items() if isinstance(member, _FIELDS) and name[:2] != "__"]
         if is_module and source is not Origin.USER:
-            for name in own.keys() & mentioned:
-                self._entry(own, name, self._member(path, name, path.guarded))
+            self._mentioned(own, path)
             return
         # A method of minidl's may read any of its object's settings.
         used = [members[name] for name in members.keys() & mentioned]
@@ -223,16 +233,18 @@ class Reach:
                 self._guard(getter, self._member(path, name, guarded))
         watched = source is Origin.USER or (source is Origin.LIBRARY and path.guarded)
         if own is not _NO_ATTRIBUTES and watched and self._is_new(value, "size"):
-            what = f"which attributes `{path.text}` has"
-            self.guards += [Guard(what, one, line=path.line) for one in (functools.partial(vars, value), own.__len__)]
+            getters = [functools.partial(vars, value), own.__len__]
+            getters += [functools.partial(type, value)] if source is Origin.USER and not is_module else []
+            getters += [functools.partial(own.__contains__, name) for name in self.names.optional]
+            self.guards += [Guard(f"which attributes `{path.text}` has", one, line=path.line) for one in getters]
 
     def _class(self, kind: type, path: Path, read: set[str]) -> dict[str, Any]:
         """Guard the members that are `read` or mentioned, and the special methods that ran. Returns all members.
 
-        Of minidl's own classes only `forward` is guarded, which programs patch.
+        Of a library's methods only a module's `forward` and `__call__` are guarded, which programs patch.
         """
         members: dict[str, Any] = {}
-        forward = getattr(kind, "forward", MISSING) if "forward" in read else MISSING
+        patched = [getattr(kind, name, MISSING) for name in ("forward", "__call__") if "forward" in read]
         for base in reversed(kind.__mro__[:-1]):
             table, source = self._seen.setdefault((id(base), "members"), vars(base)), origin(base.__module__)
             members.update(table)
@@ -244,12 +256,18 @@ class Reach:
                 self.guards.append(Guard(f"which attributes {base.__name__} has", table.__len__, line=path.line))
             for name, member in table.items():
                 wanted = name in self.names.lines or name in read or (self.names.reflective and name[:2] != "__")
-                ran = id(getattr(member, "__code__", None)) in self._ran if source is Origin.USER else False
+                users = source is Origin.USER or (
+                    inspect.isfunction(member) and origin(member.__module__) is Origin.USER
+                )
+                ran = users and id(getattr(member, "__code__", None)) in self._ran
+                datum = name in self.names.lines and path.guarded and not hasattr(type(member), "__get__")
                 if source is Origin.MINIDL and isinstance(member, property) and name in self.names.lines:
                     fields = getattr(getattr(member.fget, "__code__", None), "co_names", ())
                     self._mention(fields, self.names.lines[name])
-                elif (source is Origin.USER and (wanted or ran)) or (name == "forward" and member is forward):
+                elif (users and (wanted or ran)) or (datum and name[0] != "_"):
                     self._entry(table, name, self._member(path, name, True))
+                elif any(member is one for one in patched) and self._is_new(base, "patched", name):
+                    self._guard(functools.partial(getattr, base, name), self._member(path, name, True))
                 elif (wanted or name[:2] == "__") and isinstance(member, (types.FunctionType, *_WRAPPERS)):
                     self._waiting.append((member, self._member(path, name, False)))
         return members
@@ -258,8 +276,7 @@ class Reach:
         """Guard the variables of a function that ran. Any other may be a decorator, and is searched."""
         code, mentioned = function.__code__, self.names.lines
         ran = id(code) in self._ran
-        for name in vars(function).keys() & mentioned:
-            self._entry(vars(function), name, self._member(path, name, path.guarded))
+        self._mentioned(vars(function), path)
         if not ran and origin(function.__globals__.get("__name__")) is Origin.USER:
             return
         self._found_code.add(id(code))
@@ -275,8 +292,18 @@ class Reach:
         owner, module = function.__self__, function.__module__
         if owner is not None and not isinstance(owner, types.ModuleType):
             self._waiting.append((owner, path))
-        elif path.guarded and (module in _OUTSIDE or function in (input, globals) or origin(module) is Origin.USER):
+        elif path.guarded and (module in _OUTSIDE or origin(module) is Origin.USER):
             self.unguarded.append(path)
+
+
+def _is_unwatchable(value: Any) -> bool:
+    """Whether it keeps or fetches state where no guard can look, as does an object that another package wrote in C."""
+    kind = type(value)
+    if issubclass(kind, Iterator) or any(value is one for one in _FETCHERS):
+        return True
+    in_c = [base for base in kind.__mro__ if getattr(vars(base).get("__new__"), "__self__", None) is base]
+    foreign = not callable(value) and any(origin(str(base.__module__)) is Origin.USER for base in in_c)
+    return (foreign or str(kind.__module__) in _OUTSIDE) and not issubclass(kind, tuple)
 
 
 def _is_opaque(kind: type) -> bool:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -24,18 +25,29 @@ from minidl.compiler.reach import Path, Reach
 from minidl.compiler.recorder import Recorder
 from minidl.compiler.results import Results, filled_in
 from minidl.compiler.state import Effects, Needs
+from minidl.compiler.watcher import Line
 from minidl.tensors import Parameter, Tensor
 
 _ABOUT_FLOATS = (
     "A float argument of a compiled function arrives as a 0-d tensor. Where a Python number is needed, name it in the "
     "closure or bind it with functools.partial."
 )
+_warned: dict[Any, Any] = {}
 
 
 def name_of(value: Any) -> str:
     """What messages call a function or an object."""
     named = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.MethodType)
     return getattr(value if named else type(value), "__name__", "a method")
+
+
+def _warn_of_type_tests(tested: dict[Any, Line], arguments: Arguments) -> None:
+    """Floats and NumPy arrays arrive as tensors, so code that asks what they are takes another branch than eagerly."""
+    kinds = ["float", "Real", "Number"] * bool(arguments.floats)
+    kinds += ["ndarray" for one in arguments.given if isinstance(one, np.ndarray)]
+    for kind in [kind for kind in kinds if kind in tested][:1]:
+        text = f"A compiled function gets its {kind} arguments as tensors, so `isinstance` is False for them. "
+        warnings.warn_explicit(f"{text}Test them before the call.", UserWarning, *tested[kind], registry=_warned)
 
 
 class Recording:
@@ -61,6 +73,7 @@ class Recording:
             reach = Reach(recorder.watcher)
             for value in (*recorder.functions, *arguments.objects):
                 reach.follow(value, Path(name_of(value)))
+            _warn_of_type_tests(reach.names.tested, arguments)
             self.needs = Needs(recorder, stand_ins, reach)
             inputs = [*blocks, *self.needs.carried]
             results = Results(recorder, inputs)

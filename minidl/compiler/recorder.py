@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from minidl.backend.core import dtypes, recording
@@ -82,7 +83,7 @@ class Recorder:
             named.add(name)
             # Methods and properties are not state; what they read is reported in turn.
             member = next((vars(base)[name] for base in type(owner).__mro__ if name in vars(base)), None)
-            if name == "__dict__" or not hasattr(type(member), "__get__"):
+            if name == "__dict__" or isinstance(member, cached_property) or not hasattr(type(member), "__get__"):
                 self.read(owner, name)
 
     def write(self, owner: object, name: str) -> None:

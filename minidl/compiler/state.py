@@ -62,6 +62,7 @@ class Needs:
         for owner, number, touched in _owners(recorder, stand_ins):
             if not isinstance(owner, Tensor):
                 reach.follow_class(type(owner), touched.named)
+                self._counted_guards.append(Guard(_describe(owner, "class"), functools.partial(type, owner)))
             for name in sorted(touched.named.difference(touched.found, touched.replaced)):
                 if name[0] != "_":  # A method, which an attribute could come to hide.
                     self._counted_guards.append(Guard(_describe(owner, name), functools.partial(vars(owner).get, name)))
@@ -105,7 +106,11 @@ class Needs:
     def add(self, reach: Reach, recorder: Recorder) -> None:
         """Take the guards of all that was reached."""
         for tensor, path in reach.tensors.values():
-            self._counted_guards.append(Guard(f"`{path.text}.data`", functools.partial(getattr, tensor, "_data")))
+            touched = recorder.touched.get(id(tensor))
+            before = touched.replaced if touched and touched.owner() is tensor else {}
+            for name in ("_data", "_requires_grad"):
+                getter = functools.partial(getattr, tensor, name)
+                self._counted_guards.append(Guard(f"`{path.text}.{name[1:]}`", getter, before.get(name, getter())))
         self.always, self._on_change = Guards([*recorder.guards, *reach.guards]), Guards(self._counted_guards)
 
     def unmet(self, tensors: Sequence[Tensor]) -> Guard | None:

@@ -42,7 +42,7 @@ def origin(module: str | None) -> Origin:
 
 
 class Ran(NamedTuple):
-    """Code that ran, and which of its lines. `caller` is the user's line that led to a library's code."""
+    """Code that ran, and which of its lines. `caller` is the user's line that led to an installed package's code."""
 
     code: CodeType
     scope: dict[str, Any]
@@ -91,8 +91,9 @@ class Watcher:
 
     def _enter(self, frame: FrameType, by_line: bool) -> Any:
         code, module = frame.f_code, frame.f_globals.get("__name__")
-        users = origin(module) is Origin.USER
-        asked_for = users or (frame.f_back is not None and id(frame.f_back.f_code) in self.ran)
+        asked_for = origin(module) is Origin.USER
+        users = asked_for and not (self.line and "-packages" in code.co_filename)
+        asked_for = asked_for or (frame.f_back is not None and id(frame.f_back.f_code) in self.ran)
         if not asked_for or recording.current.recorder is None or str(module).startswith("importlib"):
             return None
         ran = self.ran.setdefault(id(code), Ran(code, frame.f_globals, set(), None if users else self.line))
@@ -119,21 +120,31 @@ class Names:
     Attributes:
         lines: The first of the user's lines that mentions each name.
         scopes: Each global variable and imported module: the dict that holds it, and its name there.
+        optional: The names that a line asks for with `getattr` or `hasattr`, so that their absence matters too.
+        tested: The names on the user's lines that call `isinstance`.
         reflective: Whether a line may read attributes that it does not spell out.
     """
 
     def __init__(self, watcher: Watcher) -> None:
         self.lines: dict[Any, Line] = {}
         self.scopes: list[tuple[dict[str, Any], str, Line]] = []
+        self.optional: set[str] = set()
+        self.tested: dict[Any, Line] = {}
         self.reflective = False
         self._variables: set[str] = set()  # Unlike an attribute, a variable is read only by its name.
         self._keys: dict[Any, dict[Any, None]] = defaultdict(dict)
         for code, scope, numbers, caller in watcher.ran.values():
             mentions = _mentions(code)
-            reflects = caller is None or scope.get("__name__") in ("dataclasses", "copy")
+            module = scope.get("__name__")
+            reflects = origin(module) is Origin.USER or module in ("dataclasses", "copy")
             for number in sorted(numbers & mentions.keys()):
                 line = caller or (code.co_filename, number)
+                called = {name for _, name, _ in mentions[number]} if caller is None else set()
                 for operation, name, key in mentions[number]:
+                    if operation == "LOAD_CONST" and called & {"getattr", "hasattr"}:
+                        self.optional.add(name)
+                    if "isinstance" in called:
+                        self.tested.setdefault(name, line)
                     self.lines.setdefault(name, line)
                     self._keys[name][key] = None
                     self.reflective |= reflects and operation == "reflect"
@@ -145,7 +156,7 @@ class Names:
                     elif operation == "IMPORT_NAME":
                         relative = f"{scope.get('__package__')}.{name}".rstrip(".")
                         modules = {name, name.partition(".")[0], relative} & sys.modules.keys()
-                        self.scopes += [(sys.modules, module, line) for module in sorted(modules)]
+                        self.scopes += [(sys.modules, one, line) for one in sorted(modules)]
 
     def keys(self, name: Any) -> list[Any] | None:
         """The constant keys with which the value of this name is indexed; None if it is used in any other way.

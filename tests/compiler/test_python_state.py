@@ -4,7 +4,9 @@ import collections
 import contextvars
 import dataclasses
 import functools
+import importlib
 import itertools
+import logging
 import operator
 import os
 import random
@@ -13,6 +15,7 @@ import time
 import types
 import warnings
 
+import h5py
 import numpy as np
 import pytest
 from compiler.twice import as_eager
@@ -136,6 +139,33 @@ def in_library(value):
     return lambda: module.setting, lambda new: setattr(module, "setting", new)
 
 
+def in_metaclass(value):
+    meta = type("Meta", (type,), {"k": [value]})
+    held = meta("Held", (), {})
+    return lambda: held.k[0], lambda new: setattr(meta, "k", [new])
+
+
+def in_swapped_class(*bases):
+    def hold(value):
+        held = type("First", bases, {"k": [value]})()
+        return lambda: held.k[0], lambda new: setattr(held, "__class__", type("Later", bases, {"k": [new]}))
+
+    return hold
+
+
+def in_absent_attribute(make):
+    def hold(value):
+        held = make()
+        return lambda: getattr(held, "k", value), lambda new: setattr(held, "k", new)
+
+    return hold
+
+
+def in_parameter_group(value):
+    optimizer = md.optim.SGD([nn.Parameter([1.0])])
+    return lambda: optimizer.param_groups[0].get("k", value), lambda new: optimizer.param_groups[0].update(k=new)
+
+
 def in_array(value):
     held = np.empty(2, object)
     held[1] = value
@@ -153,7 +183,8 @@ ATTRIBUTES = [
 ]
 HOLDERS = [in_dict, under_computed_key, in_list, in_closure, in_global, in_default, in_partial, in_context, in_array]
 HOLDERS += [in_base_class, by_computed_name, by_getter, by_pattern, behind_property, behind_decorator]
-HOLDERS += [on_parameter, in_library]
+HOLDERS += [on_parameter, in_library, in_metaclass, in_swapped_class(), in_swapped_class(nn.Module), in_parameter_group]
+HOLDERS += map(in_absent_attribute, [*ATTRIBUTES[:-1], lambda: nn.Parameter([1.0])])
 HOLDERS += map(in_attribute, ATTRIBUTES)
 
 
@@ -185,6 +216,7 @@ SOURCES = {
     "queue": lambda: collections.deque([1] * 5 + [2] * 20).popleft,
     "numpy": lambda: np.random.default_rng(0).uniform,
     "legacy numpy": lambda: (np.random.seed(0), lambda: np.random.rand())[1],
+    "spawned seeds": lambda: functools.partial(lambda seeds: seeds.spawn(1)[0].spawn_key[0], np.random.SeedSequence(0)),
     "rare draw": lambda: (random.seed(3), lambda: 1 + (random.random() < 0.3))[1],
     "counter": lambda: counted_inside(*in_closure(0)),
     "counter in a module": lambda: counted_inside(*in_attribute(nn.Identity)(0)),
@@ -287,6 +319,74 @@ def test_another_librarys_tensor_and_a_patched_layer_are_followed(monkeypatch):
     theirs.fill_(4)
     monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x * 2)
     assert [step(md.ones(())).item() for step in steps] == [4] * 2
+
+
+@quiet
+def test_what_a_library_fetches_is_followed(tmp_path, monkeypatch):
+    module, path = types.ModuleType("fetched"), tmp_path / "weight"
+    monkeypatch.setitem(sys.modules, "fetched", module)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        stored = file.create_dataset("weight", (1,), "float32")
+        readers = [lambda: importlib.import_module("fetched").k, lambda: __import__("fetched").k, lambda: stored[0]]
+        readers += [lambda: np.fromfile(path)[0], lambda: logging.getLogger("fetched").level]
+        steps = [md.compile(lambda x, read=read: x * float(read())) for read in readers]
+        for weight in [1] * 4 + [2] * 2:
+            module.k = stored[0] = logging.getLogger("fetched").level = weight
+            np.float64(weight).tofile(path)
+            assert [step(md.ones(())).item() for step in steps] == [weight] * 5
+
+
+def test_a_patched_call_of_all_modules_is_followed(monkeypatch):
+    step = md.compile(nn.Sequential(nn.ReLU()))
+    assert [step(md.ones(())).item() for _ in range(3)] == [1] * 3
+    monkeypatch.setattr(nn.Module, "__call__", lambda self, x: self.forward(x) * 2)
+    assert step(md.ones(())).item() == 4
+
+
+def test_a_penalty_on_the_trainable_parameters_follows_freezing(device):
+    def scenario(compile):
+        layer = nn.Linear(2, 2).requires_grad_(False)
+        step = compile(lambda x: x + sum((one * one).sum() for one in layer.parameters() if one.requires_grad))
+        for number in range(8):
+            layer.weight.requires_grad = number > 3
+            yield step(md.ones(()))
+
+    assert as_eager(scenario) == 2
+
+
+def test_a_modules_cached_property_may_make_a_tensor(device):
+    class Masked(nn.Module):
+        @functools.cached_property
+        def mask(self):
+            return md.arange(3) * 2.0
+
+    def scenario(compile):
+        layer = Masked()
+        step = compile(lambda x: x * layer.mask)
+        yield [step(md.randn(3)) for _ in range(5)] + [layer.mask]
+
+    as_eager(scenario)
+
+
+def test_the_hooks_of_an_argument_run(device):
+    def scenario(compile):
+        step, x = compile(lambda x: (x * x).sum().backward()), md.ones(2).requires_grad_()
+        x.register_hook(lambda gradient: gradient * 5)
+        for _ in range(4):
+            step(x)
+            yield x.grad
+
+    as_eager(scenario)
+
+
+@pytest.mark.parametrize("value", [0.5, np.ones(2)])
+def test_asking_the_type_of_an_argument_that_arrives_as_a_tensor_warns(value):
+    step = md.compile(lambda x: 2 * x if isinstance(x, float | np.ndarray) else x)
+    with warnings.catch_warnings(action="error"):
+        step(md.ones(2))
+    with pytest.warns(UserWarning, match="`isinstance` is False") as caught:
+        step(value)
+    assert caught[0].filename == __file__
 
 
 def test_an_audit_finds_and_admits_what_no_guard_can_see():
