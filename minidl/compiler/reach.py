@@ -233,7 +233,7 @@ class Reach:
                 self._guard(getter, self._member(path, name, guarded))
         watched = source is Origin.USER or (source is Origin.LIBRARY and path.guarded)
         if own is not _NO_ATTRIBUTES and watched and self._is_new(value, "size"):
-            getters = [functools.partial(vars, value), own.__len__]
+            getters: list[Any] = [functools.partial(vars, value), own.__len__]
             getters += [functools.partial(type, value)] if source is Origin.USER and not is_module else []
             getters += [functools.partial(own.__contains__, name) for name in self.names.optional]
             self.guards += [Guard(f"which attributes `{path.text}` has", one, line=path.line) for one in getters]

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from minidl import io
@@ -15,6 +16,7 @@ from minidl.backend.core.random import random_state
 from minidl.io.atomic import require_writable
 from minidl.io.checkpoint import read_state
 from minidl.training.history import History
+from minidl.training.modes import lock_of
 from minidl.training.objective import Learner, modules_of
 from minidl.training.settings import Settings
 
@@ -78,7 +80,9 @@ def require_own_paths(checkpoint: Any, callbacks: Sequence[Any]) -> None:
 class Checkpoint:
     """An ordinary `md.save` file, whose `state` holds all the rest of a run."""
 
-    def __init__(self, path: Any, learner: Learner, position: Position, tally: Any, callbacks: Sequence[Any]) -> None:
+    def __init__(
+        self, path: Any, learner: Learner, position: Position, tally: Any, callbacks: Sequence[Any], settings: Settings
+    ) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f'checkpoint must be a path, such as "run.h5", but is {path!r}.')
         self.path, self._learner = Path(path).expanduser(), learner
@@ -86,7 +90,7 @@ class Checkpoint:
             raise ValueError(f"{path} cannot be a checkpoint, since safetensors holds only weights. End it in .h5.")
         require_writable(self.path)
         self._state: dict[str, Any] = {"trainer": position, "tally": tally, "callbacks": _Callbacks(callbacks)}
-        self.settings = self._state["settings"] = Settings(learner)
+        self.settings = self._state["changes"] = settings
         others = {"scaler": learner.scaler, "cost": modules_of(learner).get("cost"), "scheduler": learner.scheduler}
         self._state |= {"random": random_state} | {name: one for name, one in others.items() if one is not None}
 
@@ -111,10 +115,10 @@ class Checkpoint:
                 f"{dict(batching) or 'an iterable'}. Finish that epoch with the same data and settings."
             )
         asked = _length_of(self._learner.scheduler)
-        settings = read_state(self.path, "settings")  # The first release saved none.
-        if settings is not None:
-            self.settings.compare(self.path, settings)
-        state = {name: one for name, one in self._state.items() if name != "settings" or settings is not None}
+        facts = read_state(self.path, "facts")  # The first release saved none.
+        if facts is not None:
+            self.settings.compare(self.path, facts)
+        state = {name: one for name, one in self._state.items() if name != "changes" or facts is not None}
         io.load(self.path, self._learner.model, self._learner.optimizer, state)
         if (kept := _length_of(self._learner.scheduler)) != asked:
             warnings.warn(
@@ -126,4 +130,7 @@ class Checkpoint:
 
     def save(self) -> None:
         """Replace the file, atomically."""
-        io.save(self.path, self._learner.model, self._learner.optimizer, self._state)
+        with lock_of(self._learner.model):  # Another thread may have it in eval mode.
+            state = self._state | {"changes": SimpleNamespace(**self.settings.state_dict())}
+        state["facts"] = SimpleNamespace(**self.settings.facts())
+        io.save(self.path, self._learner.model, self._learner.optimizer, state)

@@ -17,7 +17,7 @@ from minidl.data.batches import ArrayBatches
 from minidl.data.indexed import IndexedBatches, is_indexed
 from minidl.data.iterables import IterableBatches, is_batched
 from minidl.data.parts import WEIGHTS, regroup
-from minidl.training.weighting import Weighting
+from minidl.training.objective import Weighting
 
 Batches: TypeAlias = ArrayBatches | IterableBatches
 

@@ -6,10 +6,11 @@ import copy
 import functools
 import numbers
 import os
+import threading
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -32,6 +33,7 @@ from minidl.training.modes import in_mode, lock_of
 from minidl.training.objective import call, cost_of, modules_of, sharing_ranks
 from minidl.training.ranks import Ranks
 from minidl.training.run import Run
+from minidl.training.settings import Settings
 from minidl.training.steps import EvaluationSteps, TrainingSteps
 
 _PRECISIONS = ("auto", "float32", "bfloat16", "float16")
@@ -157,7 +159,7 @@ class Trainer(recording.Watched):
         augment: Any = None,
         drop_last: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
-        resume: bool = False,
+        resume: bool | Literal["anyway"] = False,
         callbacks: Iterable[Any] = (),
         progress: bool = True,
         *,
@@ -178,7 +180,8 @@ class Trainer(recording.Watched):
                 training batch's `x`, made of tensor operations.
             drop_last: Whether to leave out a short last batch.
             checkpoint: An HDF5 file, written after each epoch and on Ctrl-C.
-            resume: Whether to continue from `checkpoint`, if it exists. Without this it must not exist.
+            resume: Whether to continue from `checkpoint`, if it exists. Without this it must not exist. Other settings
+                than the saved run's raise an error, or with "anyway" get a warning.
             callbacks: Objects with any of `Callback`'s methods.
             progress: Whether to show a bar, on a terminal.
             sample_weight: How much each sample counts in the loss.
@@ -203,11 +206,15 @@ class Trainer(recording.Watched):
             held_out.expect(fields)
         steps = self._steps_for(inputs, batches, held_out)
         self._position, self._batch_size, self._augment, self._fields = Position(), batch_size, augment, fields
-        file = None if checkpoint is None else Checkpoint(checkpoint, self, self._position, steps.tally, callbacks)
+        functions = {"augment": augment, "sampler": sampler, "x": x if callable(x) else None}
+        settings = Settings(self, functions, callbacks, resume == "anyway")
+        file = None
+        if checkpoint is not None:
+            file = Checkpoint(checkpoint, self, self._position, steps.tally, callbacks, settings)
         evaluate = functools.partial(self._evaluate, inputs)
         self._run = Run(self, self._position, self._ranks, steps, batches, held_out, evaluate, file)
         try:
-            self._run.fit(epochs, resume, callbacks, progress)
+            self._run.fit(epochs, bool(resume), callbacks, progress)
         finally:
             self._run = None
         return self.history
@@ -225,7 +232,8 @@ class Trainer(recording.Watched):
         with lock_of(self.model):
             inputs, batches = self._as_in_fit(x, y, batch_size, augment)
             self._ranks.require_equal("data to evaluate", batches.settings)
-            inside_epoch = self._run is not None and self._position.batches
+            run = self._run  # For another thread, an epoch may start at any time.
+            inside_epoch = run is not None and (self._position.batches or run.thread != threading.get_ident())
             with self._evaluation_steps_for(inputs).tally.on_copies() if inside_epoch else nullcontext():
                 return self._evaluate(inputs, batches)
 

@@ -309,7 +309,7 @@ def test_a_function_augments_training_batches_only(device):
 def test_the_host_neither_reads_nor_allocates_nor_records_at_each_step(device, monkeypatch):
     (x, y), trainer, seen = blobs(400), trainer_of(metrics=["accuracy"]), []
     kind = type(trainer.model[1].weight.data.buffer.device)
-    monkeypatch.setattr("minidl.training.watching._SECONDS_BETWEEN_LOOKS", 1e9)
+    monkeypatch.setattr("minidl.training.run._SECONDS_BETWEEN_LOOKS", 1e9)
     calls, download = [], kind.download
     monkeypatch.setattr(kind, "download", lambda *arguments: calls.append(1) or download(*arguments))
 

@@ -3,8 +3,11 @@
 import collections
 import copy
 import csv
+import enum
+import random
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -149,11 +152,115 @@ def test_a_schedule_refuses_the_state_of_another_kind_even_if_that_is_not_named(
         exponential(optimizer).load_state_dict(saved)
 
 
-def test_resuming_with_other_settings_says_so(tmp_path):
-    trainer_of().fit(X, Y, 1, 8, checkpoint=tmp_path / "run.h5")
-    with pytest.warns(UserWarning, match="batch_size was 8 and is now 12") as caught:
-        trainer_of().fit(X, Y, 2, 12, checkpoint=tmp_path / "run.h5", resume=True)
+@pytest.mark.parametrize(
+    ("made", "given", "message"),
+    [
+        ({}, {"batch_size": 12}, "batch_size was 128 and is now 12"),
+        ({}, {"augment": md.data.Augment(scale=2)}, r"augment was None and is now Augment\(scale=2"),
+        ({}, {"sampler": md.data.ClassBalanced()}, "sampler was None and is now ClassBalanced"),
+        ({}, {"sample_weight": Y + 1.0}, "sample_weight was False and is now True"),
+        ({"precision": "bfloat16"}, {}, "precision was float32 and is now bfloat16"),
+        ({"accumulate": 2}, {}, "accumulate was 1 and is now 2"),
+    ],
+)
+def test_other_settings_are_refused_unless_the_run_goes_on_anyway(tmp_path, made, given, message):
+    trainer_of().fit(X, Y, checkpoint=tmp_path / "run.h5")
+    with pytest.raises(ValueError, match=f"{message}.*anyway"):
+        trainer_of(**made).fit(X, Y, 2, checkpoint=tmp_path / "run.h5", resume=True, **given)
+    with pytest.warns(UserWarning, match=message) as caught:
+        trainer_of(**made).fit(X, Y, 2, checkpoint=tmp_path / "run.h5", resume="anyway", **given)
     assert caught[0].filename == __file__
+
+
+def test_an_optimizers_parameters_in_another_order_are_always_refused(tmp_path):
+    first, second = (trainer_of(lambda given, lr, way=way: optim.Adam([*given][2:4][::way])) for way in (1, -1))
+    first.fit(X, Y, checkpoint=tmp_path / "run.h5")
+    with pytest.raises(ValueError, match="parameter 0 was 1.weight and is now 1.bias"):
+        second.fit(X, Y, 2, checkpoint=tmp_path / "run.h5", resume="anyway")
+
+
+def test_other_values_that_need_not_spoil_the_run_get_a_warning(tmp_path):
+    def fit(epochs, number):
+        config, cost = types.SimpleNamespace(weight=number, unread=number), costs.CrossEntropy()
+        trainer = trainer_of(
+            lambda given, lr: optim.Adam(given, weight_decay=number), lambda one: schedules.StepLR(one, number)
+        )
+        trainer.cost = lambda a, b: cost(a, b) * config.weight
+        trainer.fit(X * number, Y, epochs, checkpoint=tmp_path / "run.h5", resume=True)
+
+    fit(1, 1)
+    with pytest.warns(UserWarning, match="start of x.*config/weight was 1 and is now 2.*decay.*step_size") as caught:
+        fit(2, 2)
+    assert "unread" not in str(caught[0].message)
+
+
+class Distilling(md.Trainer):
+    _calls = 0
+
+    def loss(self, x, y):
+        self._calls += 1
+        weight = self.config["weights"][0] + getattr(self, "late", 0) + self.held + self._calls / 9 + self.phase.value
+        return super().loss(x, y) + weight * ((self.head(self.model(x)) - self.teacher(x)) ** 2).mean()
+
+
+@pytest.mark.filterwarnings("ignore:md.compile keeps recording")
+@pytest.mark.filterwarnings("error:The run in")
+def test_all_that_the_trainer_and_its_functions_hold_is_resumed(device, tmp_path):
+    phases = enum.Enum("Phase", ["EARLY", "LATE"])
+
+    def run(end, path):
+        base, generator, config = trainer_of(), np.random.default_rng(0), types.SimpleNamespace(shift=0.0)
+        table, recent = {}, collections.deque(maxlen=1)
+        np.random.seed(0)
+        random.seed(0)
+        head, scale, average = nn.Linear(2, 2), nn.Parameter([1.0]), optim.EMA(base.model, 0.5)
+        optimizer = optim.Adam([*base.model.parameters(), *head.parameters(), scale], lr=0.01)
+        trainer = Distilling(base.model, lambda a, b: base.cost(a * scale, b), optimizer)
+        trainer.head, trainer.teacher, trainer.phase = head, copy.deepcopy(base.model).freeze(), phases.EARLY
+        trainer.config, trainer.held = {"weights": [0.0]}, md.zeros(())
+
+        def change(trainer, logs):
+            average.update()
+            recent.append(table.setdefault(trainer.epoch, 0.25))
+            if trainer.epoch == 1:
+                trainer.teacher.load_state_dict(trainer.model.state_dict())
+                trainer.config["weights"][0] = trainer.late = config.shift = 0.5
+                trainer.held.copy_(0.25)
+                trainer.phase = phases.LATE
+
+        def augment(x):
+            return x + (
+                generator.uniform()
+                + np.random.rand()
+                + random.random()
+                + config.shift
+                + sum(table.values())
+                + sum(recent)
+            )
+
+        trainer.fit(X, Y, end, 12, augment=augment, checkpoint=path, resume=True, callbacks=[after_epochs(change)])
+        return [one.tolist() for one in (*average.averages.values(), *head.parameters(), scale)]
+
+    run(2, tmp_path / "broken.h5")
+    assert run(3, tmp_path / "broken.h5") == run(3, tmp_path / "whole.h5")
+
+
+def test_a_change_that_cannot_be_repeated_is_named(tmp_path):
+    class Swapping:
+        seen = 0
+
+        def on_epoch_end(self, trainer, logs):
+            self.seen += 1
+            trainer.model[2], trainer.recent = nn.Tanh(), collections.deque([1])
+
+    options = {"checkpoint": tmp_path / "run.h5", "resume": True}
+    trainer_of().fit(X, Y, callbacks=[Swapping()], **options)
+    with pytest.raises(ValueError, match="model/2 was Tanh and is now Dropout"):
+        trainer_of().fit(X, Y, 2, callbacks=[Swapping()], **options)
+    trainer = trainer_of()
+    trainer.model[2] = nn.Tanh()
+    with pytest.warns(UserWarning, match="trainer/recent was .* and is now absent; Swapping 1/seen was 1 and"):
+        trainer.fit(X, Y, 2, callbacks=[Swapping()], **options)
 
 
 def test_a_plateau_of_negative_losses_cuts_the_rate():
@@ -295,12 +402,28 @@ def test_automatic_precision_suits_the_device(device, monkeypatch, best, mixed):
         assert trainer.model(md.tensor(X)).dtype.name == mixed
 
 
-def test_resuming_with_other_layers_or_settings_of_them_warns(tmp_path):
+def test_resuming_with_other_layers_or_settings_of_them_is_refused(tmp_path):
     def fit(epochs, activation, smoothing):
         model = nn.Sequential(nn.Linear(1, 2), activation)
         trainer = md.Trainer(model, costs.CrossEntropy(label_smoothing=smoothing), optim.SGD(model.parameters()))
         trainer.fit([[0.0], [1.0]], [0, 1], epochs, checkpoint=tmp_path / "run.h5", resume=True)
 
     fit(1, nn.ReLU(), 0.0)
-    with pytest.warns(UserWarning, match="label_smoothing was 0.0 and is now 0.1; model/1 was ReLU and is now Tanh"):
+    with pytest.raises(ValueError, match="model/1 was ReLU and is now Tanh; .*smoothing was 0.0 and is now 0.1"):
         fit(2, nn.Tanh(), 0.1)
+
+
+def test_another_threads_evaluation_leaves_the_epochs_metrics_alone(device):
+    def history(evaluates):
+        trainer = trainer_of(metrics=["auc"], accumulate=8)
+
+        def batches():
+            for start in range(0, 24, 4):
+                if evaluates:
+                    with ThreadPoolExecutor(1) as pool:
+                        pool.submit(trainer.evaluate, X, 1 - Y).result()
+                yield X[start : start + 4], Y[start : start + 4]
+
+        return trainer.fit(batches)
+
+    assert history(True) == history(False)
