@@ -47,7 +47,7 @@ class Evidence:
         self._generators = reach.generators
         self.interval, self.unexplained, self._differed = 0, False, False
         self._obstacle = stored and Reason(f"it stores a tensor in `{stored.text}`", stored.line, _RETURN_IT)
-        for path in [*reach.unguarded, *reach.lost_closures()][:1]:
+        for path in sorted([*reach.unguarded, *reach.lost_closures()], key=lambda one: len(one.text))[:1]:
             self._obstacle = Reason(f"it uses `{path.text}`, which can change unseen", path.line, _READ_OUTSIDE)
 
     def generator_states(self) -> list[bytes]:

@@ -6,13 +6,15 @@ import functools
 import inspect
 import itertools
 import os
+import signal
 import sys
 import threading
 import time
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from minidl.autograd.modes import allow_tf32, modes
@@ -45,6 +47,20 @@ def _unlock_all() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unlock_all)
+
+
+@contextmanager
+def deferring_ctrl_c(note: Callable[[], Any]) -> Iterator[None]:
+    """The first Ctrl-C only calls `note`; a second one raises. A program's own handler is left alone."""
+    usual = signal.default_int_handler
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is not usual:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: (signal.signal(signal.SIGINT, usual), note()))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 class compile:
@@ -106,8 +122,7 @@ class compile:
                 recorder.functions.append(self._function)
             return self._function(*args, **kwargs)
         with self._lock:
-            found, arguments = self._select(args, kwargs)
-            return found.run(arguments)
+            return self._serve(args, kwargs, Recording.run)
 
     def audit(self) -> None:
         """Run the Python again at the next calls, as a check for changes that no guard sees. `Trainer` does each epoch.
@@ -130,8 +145,8 @@ class compile:
         """`explain` for a call with these arguments, with each kernel's measured time. Nothing is trained."""
         recording.refuse("Profiling", "Call profile outside.")
         with self._lock:
-            found, arguments = self._select(args, kwargs)
-            return self._report(found, "each kernel's median time and share", found.time_dispatches(arguments))
+            seconds = self._serve(args, kwargs, Recording.time_dispatches)
+            return self._report(self._cache[0], "each kernel's median time and share", seconds)
 
     def _report(self, found: Recording, subject: str, seconds: list[float] | None = None) -> str:
         program = found.program
@@ -140,8 +155,8 @@ class compile:
         heading = f"{self._name} on {program.arena.buffer.device}: {subject}. [n] marks an axis that is reduced."
         return f"{heading}\n{report(program.built, seconds)}"
 
-    def _select(self, args: Any, kwargs: Any) -> tuple[Recording, Arguments]:
-        """The recording that serves this call: one from the cache, or else a new one."""
+    def _serve(self, args: Any, kwargs: Any, use: Callable[[Recording, Arguments], Any]) -> Any:
+        """`use` the recording that serves this call: one from the cache, or else a new one."""
         arguments = Arguments(args, kwargs, self._pinned)
         settings = (modes.taping, modes.autocast, allow_tf32.enabled, devices.resolve())
         key, reason, due = (arguments.tokens, arguments.aliasing, settings), None, []
@@ -153,24 +168,29 @@ class compile:
                 broken = broken or SHARING
                 reason = reason or Reason(f"{broken.what} keeps changing", broken.line, USE_A_TENSOR, _PATIENCE)
             elif arguments.tensors and (clashes := found.clashes(arguments)) and self._pin(clashes):
-                return self._select(args, kwargs)
+                return self._serve(args, kwargs, use)
             elif found.replays and (found.vote is None or found.vote()):
                 found.replays -= 1
                 if found is not self._cache[0] or self._reasons:
                     self._cache.remove(found)
                     self._cache.insert(0, found)
                     self._reasons.clear()
-                return found, arguments
+                return use(found, arguments)
             else:
                 due.append(found)  # For its audit, or because another rank runs its Python.
                 if found.vote is None:
                     break
         if not (reason or due) and self._cache:
             reason = self._difference(self._cache[0].key, key, args, kwargs)
-        found = self._record(key, arguments, due, reason)
-        if self._pin(found.clashes(arguments)) or not (found.vote is None or found.vote()):
-            return self._select(args, kwargs)
-        return found, arguments
+        # Tensors that the Python stores get their values only at the call's end.
+        stores, pressed = self._cache and self._cache[0].stores, list[None]()
+        with deferring_ctrl_c(lambda: pressed.append(None)) if stores else nullcontext():
+            found = self._record(key, arguments, due, reason)
+            again = self._pin(found.clashes(arguments)) or not (found.vote is None or found.vote())
+            result = self._serve(args, kwargs, use) if again else use(found, arguments)
+        if pressed:
+            raise KeyboardInterrupt
+        return result
 
     def _pin(self, clashes: list[Buffer]) -> bool:
         """Whether any of these buffers has only now been pinned."""
@@ -184,6 +204,9 @@ class compile:
         start, states = time.monotonic(), {old: old.evidence.generator_states() for old in due}
         with collector_paused():
             found = Recording(self._function, key, arguments, self._programs)
+        if found.error is not None:
+            found.run(arguments)
+            raise found.error
         # With collectives, the same work here may need another plan for the sake of other ranks. Both are kept.
         if audited := next((old for old in due if found.vote is None or old.program is found.program), None):
             self._cache.remove(audited)

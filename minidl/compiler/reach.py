@@ -178,10 +178,8 @@ class Reach:
     def _contents(self, value: Any, path: Path) -> None:
         """Guard the items of a container, or the bytes of an array."""
         if isinstance(value, dict) and origin(type(value).__module__) is Origin.MINIDL:
-            lines = self.names.lines  # An optimizer's rate matters only if it is read.
-            whole = path.line and not lines.keys().isdisjoint(("values", "items"))
-            for key in value.keys() if whole else value.keys() & lines:
-                self._entry(value, key, Path(f"{path.text}[{key!r}]", lines.get(key), key, path.guarded))
+            for key in value.keys() & self.names.lines.keys():  # An optimizer's rate matters only if it is read.
+                self._entry(value, key, Path(f"{path.text}[{key!r}]", self.names.lines[key], key, path.guarded))
             self.guards += [Guard(f"`{path.text}`", value.__len__, line=path.line)] if path.line else []
         elif isinstance(value, dict | list | tuple | set | frozenset | deque):
             base = OrderedDict if isinstance(value, OrderedDict) else dict
@@ -199,8 +197,6 @@ class Reach:
                 self._waiting += [(one, path) for one in numbers.flat] if numbers.dtype == object else []
             elif numbers.flags.writeable or (isinstance(numbers.base, np.ndarray) and numbers.base.flags.writeable):
                 self.unguarded.append(path)
-        elif path.guarded and hasattr(type(value), "__dlpack__"):  # Another library's tensor.
-            self.unguarded.append(path)
 
     def _attributes(self, value: Any, path: Path) -> None:
         kind, mentioned = type(value), self.names.lines
@@ -213,14 +209,11 @@ class Reach:
             self._mentioned(own, path)
             return
         # A method of minidl's may read any of its object's settings.
-        used = [members[name] for name in members.keys() & mentioned]
-        in_use = callable(value) or any(map(callable, used))
-        # So may a descriptor that another package wrote in C, as pandas' caches do.
-        reflective = self.names.reflective or any(_is_opaque(type(member)) for member in used)
+        in_use = callable(value) or any(callable(members[name]) for name in members.keys() & mentioned)
         for name in [*own, *fields]:
             if source is Origin.MINIDL:
                 guarded = (path.guarded or callable(value)) and (name in mentioned or (in_use and name[0] != "_"))
-            elif name in mentioned or (reflective and str(name)[:2] != "__"):
+            elif name in mentioned or (self.names.reflective and str(name)[:2] != "__"):
                 guarded = path.guarded or source is Origin.USER
             elif path.guarded or name not in own:
                 continue
@@ -304,11 +297,6 @@ def _is_unwatchable(value: Any) -> bool:
     in_c = [base for base in kind.__mro__ if getattr(vars(base).get("__new__"), "__self__", None) is base]
     foreign = not callable(value) and any(origin(str(base.__module__)) is Origin.USER for base in in_c)
     return (foreign or str(kind.__module__) in _OUTSIDE) and not issubclass(kind, tuple)
-
-
-def _is_opaque(kind: type) -> bool:
-    in_c = isinstance(getattr(kind, "__get__", None), types.WrapperDescriptorType)
-    return in_c and origin(str(kind.__module__)) is Origin.USER
 
 
 def _value_of(variable: ContextVar[Any]) -> Any:

@@ -56,16 +56,22 @@ class Recording:
     Attributes:
         key: The arguments and modes that it serves.
         replays: How many more calls it may serve before it is audited.
+        stores: Whether the Python stored tensors, which have no values until it is run.
+        error: What the Python raised after storing some. It then holds the work up to there.
     """
 
     def __init__(self, function: Callable[..., Any], key: Any, arguments: Arguments, programs: Programs) -> None:
         self.key, self.replays, self._name = key, 0, name_of(function)
+        self.error: BaseException | None = None
         recorder = Recorder(function)
         (args, kwargs), blocks, stand_ins = arguments.stand_ins(recorder)
         given = tuple(trees.leaves((args, kwargs)))
         try:
-            returned = recorder.run(args, kwargs)
-            if not same(tuple(trees.leaves((args, kwargs))), given):
+            try:
+                returned = recorder.run(args, kwargs)
+            except BaseException as error:
+                returned, self.error = None, error
+            if self.error is None and not same(tuple(trees.leaves((args, kwargs))), given):
                 raise RuntimeError(
                     "The compiled function changes a list, dict or dataclass among its arguments, and gets only a copy "
                     "of it. Write into an existing tensor with copy_(), or return the value and store it outside."
@@ -81,6 +87,9 @@ class Recording:
             trains = any("_grad" in touched.replaced for _, touched in recorder.owners())
             self._severed = [] if trains else list(results.differentiable)
             self._effects = Effects(recorder, stand_ins, results, reach, returned)
+            self.stores = self._effects.stored is not None
+            if self.error is not None and (recorder.vote or not self.stores):
+                raise self.error
             self.needs.add(reach, recorder)
             self._written = [buffer for buffer in recorder.written if results.is_lasting(buffer)]
             copies = [(buffer, copy) for buffer in self._written for copy in (buffer.copies or {}).values()]

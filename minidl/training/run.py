@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +19,7 @@ from minidl.backend.core import dtypes
 from minidl.backend.core.device import Device
 from minidl.backend.core.operators import isfinite
 from minidl.backend.core.random import random_state
+from minidl.compiler.compiled import deferring_ctrl_c
 from minidl.data.parts import WEIGHTS, Parts
 from minidl.optim.lr_scheduler import ReduceLROnPlateau
 from minidl.tensors.tensor import Tensor
@@ -163,7 +163,12 @@ class Run:
         self._health = Health(self.learner, position, self.ranks, self.steps.inputs.device)
         self._begin(epochs, resume)
         still = held_still(self.learner.model)
-        with self._deferring_ctrl_c(), in_mode(True, *self._modules), setting(taping=True), ExitStack() as stack:
+        with (
+            deferring_ctrl_c(self._interrupt),
+            in_mode(True, *self._modules),
+            setting(taping=True),
+            ExitStack() as stack,
+        ):
             self._call("on_fit_start")
             stack.callback(self._call, "on_fit_end")
             if self.checkpoint is not None:
@@ -294,24 +299,9 @@ class Run:
             except KeyboardInterrupt:
                 if self.interrupted:
                     raise
-                self.stopping = self.interrupted = True
+                self._interrupt()
             if hook == "on_epoch_end":
                 record(self.position.history, self.position.epoch, *arguments)
 
-    @contextmanager
-    def _deferring_ctrl_c(self) -> Iterator[None]:
-        """The first Ctrl-C waits for the step's end; a second one raises. A program's own handler is left alone."""
-        usual = signal.default_int_handler
-        if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is not usual:
-            yield
-            return
-
-        def handler(number: int, frame: Any) -> None:
-            signal.signal(signal.SIGINT, usual)
-            self.stopping = self.interrupted = True
-
-        signal.signal(signal.SIGINT, handler)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, usual)
+    def _interrupt(self) -> None:
+        self.stopping = self.interrupted = True

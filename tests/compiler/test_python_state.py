@@ -1,6 +1,7 @@
 """A compiled call gives what the eager call would, however its Python holds and changes state."""
 
 import collections
+import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -10,6 +11,7 @@ import logging
 import operator
 import os
 import random
+import signal
 import sys
 import time
 import types
@@ -421,6 +423,30 @@ def test_tensors_stored_outside_get_their_values(device):
         yield [total, shadow["a"]["b"], *losses, *module.history]
 
     assert as_eager(scenario) <= 3
+
+
+@quiet
+@pytest.mark.parametrize("failure", [lambda: 1 / 0, lambda: signal.raise_signal(signal.SIGINT)])
+def test_stored_tensors_keep_their_values_through_an_error_or_ctrl_c(device, failure):
+    def scenario(compile):
+        state, losses = types.SimpleNamespace(total=md.zeros(()), fails=False), []
+
+        @compile
+        def step(x):
+            state.total = state.total + x
+            losses.append(x * 2)
+            return state.fails and failure()
+
+        for state.fails in (False, False, True, False):
+            with pytest.raises((ZeroDivisionError, KeyboardInterrupt)) if state.fails else contextlib.nullcontext():
+                step(md.randn(()))
+        yield [state.total, *losses]
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        as_eager(scenario)
+    finally:
+        assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
 
 
 def test_each_of_many_lengths_is_recorded_once_and_all_share_their_memory(device):
