@@ -184,7 +184,7 @@ class compile:
             reason = self._difference(self._cache[0].key, key, args, kwargs)
         # Tensors that the Python stores get their values only at the call's end.
         stores, pressed = self._cache and self._cache[0].stores, list[None]()
-        with deferring_ctrl_c(lambda: pressed.append(None)) if stores else nullcontext():
+        with deferring_ctrl_c(functools.partial(pressed.append, None)) if stores else nullcontext():
             found = self._record(key, arguments, due, reason)
             again = self._pin(found.clashes(arguments)) or not (found.vote is None or found.vote())
             result = self._serve(args, kwargs, use) if again else use(found, arguments)
