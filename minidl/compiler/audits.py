@@ -15,7 +15,7 @@ from minidl.compiler.watcher import Line
 _GROWTH = 8  # Each audit allows this many times more replays than the last.
 _FOREVER = 2**62
 
-USE_A_TENSOR = "Pass what changes as a float or tensor argument, or keep it in a tensor and write that with fill_()."
+USE_A_TENSOR = "Pass what changes as a float or tensor argument, or keep it in a tensor and write that with copy_()."
 _RETURN_IT = "Return the value and store it outside, or write into an existing tensor with copy_()."
 _DRAW_HERE = "Use md.rand, md.randn or md.randint, or draw outside and pass the values in."
 _READ_OUTSIDE = "Read it outside and pass the value in. Make a large NumPy array a tensor, or read-only."
@@ -47,7 +47,7 @@ class Evidence:
         self._generators = reach.generators
         self.interval, self.unexplained, self._differed = 0, False, False
         self._obstacle = stored and Reason(f"it stores a tensor in `{stored.text}`", stored.line, _RETURN_IT)
-        for path in [*reach.unguarded, *reach.lost_closures()][:1]:
+        for path in sorted([*reach.unguarded, *reach.lost_closures()], key=lambda one: len(one.text))[:1]:
             self._obstacle = Reason(f"it uses `{path.text}`, which can change unseen", path.line, _READ_OUTSIDE)
 
     def generator_states(self) -> list[bytes]:

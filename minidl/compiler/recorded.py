@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -24,12 +25,14 @@ from minidl.compiler.reach import Path, Reach
 from minidl.compiler.recorder import Recorder
 from minidl.compiler.results import Results, filled_in
 from minidl.compiler.state import Effects, Needs
+from minidl.compiler.watcher import Line
 from minidl.tensors import Parameter, Tensor
 
 _ABOUT_FLOATS = (
     "A float argument of a compiled function arrives as a 0-d tensor. Where a Python number is needed, name it in the "
     "closure or bind it with functools.partial."
 )
+_warned: dict[Any, Any] = {}
 
 
 def name_of(value: Any) -> str:
@@ -38,22 +41,37 @@ def name_of(value: Any) -> str:
     return getattr(value if named else type(value), "__name__", "a method")
 
 
+def _warn_of_type_tests(tested: dict[Any, Line], arguments: Arguments) -> None:
+    """Floats and NumPy arrays arrive as tensors, so code that asks what they are takes another branch than eagerly."""
+    kinds = ["float", "Real", "Number"] * bool(arguments.floats)
+    kinds += ["ndarray" for one in arguments.given if isinstance(one, np.ndarray)]
+    for kind in [kind for kind in kinds if kind in tested][:1]:
+        text = f"A compiled function gets its {kind} arguments as tensors, so `isinstance` is False for them. "
+        warnings.warn_explicit(f"{text}Test them before the call.", UserWarning, *tested[kind], registry=_warned)
+
+
 class Recording:
     """Making one runs the function's Python, but none of its work, and leaves modules and tensors as they were.
 
     Attributes:
         key: The arguments and modes that it serves.
         replays: How many more calls it may serve before it is audited.
+        stores: Whether the Python stored tensors, which have no values until it is run.
+        error: What the Python raised after storing some. It then holds the work up to there.
     """
 
     def __init__(self, function: Callable[..., Any], key: Any, arguments: Arguments, programs: Programs) -> None:
         self.key, self.replays, self._name = key, 0, name_of(function)
+        self.error: BaseException | None = None
         recorder = Recorder(function)
         (args, kwargs), blocks, stand_ins = arguments.stand_ins(recorder)
         given = tuple(trees.leaves((args, kwargs)))
         try:
-            returned = recorder.run(args, kwargs)
-            if not same(tuple(trees.leaves((args, kwargs))), given):
+            try:
+                returned = recorder.run(args, kwargs)
+            except BaseException as error:
+                returned, self.error = None, error
+            if self.error is None and not same(tuple(trees.leaves((args, kwargs))), given):
                 raise RuntimeError(
                     "The compiled function changes a list, dict or dataclass among its arguments, and gets only a copy "
                     "of it. Write into an existing tensor with copy_(), or return the value and store it outside."
@@ -61,6 +79,7 @@ class Recording:
             reach = Reach(recorder.watcher)
             for value in (*recorder.functions, *arguments.objects):
                 reach.follow(value, Path(name_of(value)))
+            _warn_of_type_tests(reach.names.tested, arguments)
             self.needs = Needs(recorder, stand_ins, reach)
             inputs = [*blocks, *self.needs.carried]
             results = Results(recorder, inputs)
@@ -68,6 +87,9 @@ class Recording:
             trains = any("_grad" in touched.replaced for _, touched in recorder.owners())
             self._severed = [] if trains else list(results.differentiable)
             self._effects = Effects(recorder, stand_ins, results, reach, returned)
+            self.stores = self._effects.stored is not None
+            if self.error is not None and (recorder.vote or not self.stores):
+                raise self.error
             self.needs.add(reach, recorder)
             self._written = [buffer for buffer in recorder.written if results.is_lasting(buffer)]
             copies = [(buffer, copy) for buffer in self._written for copy in (buffer.copies or {}).values()]
