@@ -198,10 +198,10 @@ class Run:
         if self.checkpoint is not None:
             settings = {**batches.settings, "sample_weight": WEIGHTS in batches.columns}
             settings |= {"the columns": repr(batches.fields)} if batches.fields else {}
-            starts = {
+            settings |= {
                 f"the start of {name}": np.asarray(one.values[:8], float) for name, one in batches.columns.items()
             }
-            self.checkpoint.settings.describe(settings, starts)
+            self.checkpoint.settings.describe(settings)
         resumed = self.checkpoint is not None and self.checkpoint.open(resume, batching)
         self.ranks.start(self._modules)
         if not resumed:

@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -159,7 +159,7 @@ class Trainer(recording.Watched):
         augment: Any = None,
         drop_last: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
-        resume: bool | Literal["anyway"] = False,
+        resume: bool = False,
         callbacks: Iterable[Any] = (),
         progress: bool = True,
         *,
@@ -180,8 +180,7 @@ class Trainer(recording.Watched):
                 training batch's `x`, made of tensor operations.
             drop_last: Whether to leave out a short last batch.
             checkpoint: An HDF5 file, written after each epoch and on Ctrl-C.
-            resume: Whether to continue from `checkpoint`, if it exists. Without this it must not exist. Other settings
-                than the saved run's raise an error, or with "anyway" get a warning.
+            resume: Whether to continue from `checkpoint`, if it exists. Without this it must not exist.
             callbacks: Objects with any of `Callback`'s methods.
             progress: Whether to show a bar, on a terminal.
             sample_weight: How much each sample counts in the loss.
@@ -207,14 +206,14 @@ class Trainer(recording.Watched):
         steps = self._steps_for(inputs, batches, held_out)
         self._position, self._batch_size, self._augment, self._fields = Position(), batch_size, augment, fields
         functions = {"augment": augment, "sampler": sampler, "x": x if callable(x) else None}
-        settings = Settings(self, functions, callbacks, resume == "anyway")
+        settings = Settings(self, functions, callbacks)
         file = None
         if checkpoint is not None:
             file = Checkpoint(checkpoint, self, self._position, steps.tally, callbacks, settings)
         evaluate = functools.partial(self._evaluate, inputs)
         self._run = Run(self, self._position, self._ranks, steps, batches, held_out, evaluate, file)
         try:
-            self._run.fit(epochs, bool(resume), callbacks, progress)
+            self._run.fit(epochs, resume, callbacks, progress)
         finally:
             self._run = None
         return self.history

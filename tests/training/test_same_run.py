@@ -163,20 +163,18 @@ def test_a_schedule_refuses_the_state_of_another_kind_even_if_that_is_not_named(
         ({"accumulate": 2}, {}, "accumulate was 1 and is now 2"),
     ],
 )
-def test_other_settings_are_refused_unless_the_run_goes_on_anyway(tmp_path, made, given, message):
+def test_resuming_with_other_settings_says_so(tmp_path, made, given, message):
     trainer_of().fit(X, Y, checkpoint=tmp_path / "run.h5")
-    with pytest.raises(ValueError, match=f"{message}.*anyway"):
-        trainer_of(**made).fit(X, Y, 2, checkpoint=tmp_path / "run.h5", resume=True, **given)
     with pytest.warns(UserWarning, match=message) as caught:
-        trainer_of(**made).fit(X, Y, 2, checkpoint=tmp_path / "run.h5", resume="anyway", **given)
+        trainer_of(**made).fit(X, Y, 2, checkpoint=tmp_path / "run.h5", resume=True, **given)
     assert caught[0].filename == __file__
 
 
-def test_an_optimizers_parameters_in_another_order_are_always_refused(tmp_path):
+def test_an_optimizers_parameters_in_another_order_are_refused(tmp_path):
     first, second = (trainer_of(lambda given, lr, way=way: optim.Adam([*given][2:4][::way])) for way in (1, -1))
     first.fit(X, Y, checkpoint=tmp_path / "run.h5")
     with pytest.raises(ValueError, match="parameter 0 was 1.weight and is now 1.bias"):
-        second.fit(X, Y, 2, checkpoint=tmp_path / "run.h5", resume="anyway")
+        second.fit(X, Y, 2, checkpoint=tmp_path / "run.h5", resume=True)
 
 
 def test_other_values_that_need_not_spoil_the_run_get_a_warning(tmp_path):
@@ -255,8 +253,8 @@ def test_a_change_that_cannot_be_repeated_is_named(tmp_path):
 
     options = {"checkpoint": tmp_path / "run.h5", "resume": True}
     trainer_of().fit(X, Y, callbacks=[Swapping()], **options)
-    with pytest.raises(ValueError, match="model/2 was Tanh and is now Dropout"):
-        trainer_of().fit(X, Y, 2, callbacks=[Swapping()], **options)
+    with pytest.warns(UserWarning, match="model/2 was Tanh and is now Dropout"):
+        trainer_of().fit(X, Y, 1, callbacks=[Swapping()], **options)
     trainer = trainer_of()
     trainer.model[2] = nn.Tanh()
     with pytest.warns(UserWarning, match="trainer/recent was .* and is now absent; Swapping 1/seen was 1 and"):
@@ -402,14 +400,14 @@ def test_automatic_precision_suits_the_device(device, monkeypatch, best, mixed):
         assert trainer.model(md.tensor(X)).dtype.name == mixed
 
 
-def test_resuming_with_other_layers_or_settings_of_them_is_refused(tmp_path):
+def test_resuming_with_other_layers_or_settings_of_them_warns(tmp_path):
     def fit(epochs, activation, smoothing):
         model = nn.Sequential(nn.Linear(1, 2), activation)
         trainer = md.Trainer(model, costs.CrossEntropy(label_smoothing=smoothing), optim.SGD(model.parameters()))
         trainer.fit([[0.0], [1.0]], [0, 1], epochs, checkpoint=tmp_path / "run.h5", resume=True)
 
     fit(1, nn.ReLU(), 0.0)
-    with pytest.raises(ValueError, match="model/1 was ReLU and is now Tanh; .*smoothing was 0.0 and is now 0.1"):
+    with pytest.warns(UserWarning, match="model/1 was ReLU and is now Tanh; .*smoothing was 0.0 and is now 0.1"):
         fit(2, nn.Tanh(), 0.1)
 
 
