@@ -21,11 +21,22 @@ def _sized(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return sized
 
 
+def tensor(data: Any, dtype: Any = None, device: str | None = None) -> Tensor:
+    """A copy of `data`. In a list, a tensor of one element counts as a number, and NumPy's values keep their dtype."""
+    first = data
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if first is not data and isinstance(first, Tensor) and first.size == 1:
+        parts = [one.detach().reshape(()) if isinstance(one, Tensor) else tensor(one) for one in data]
+        return md.tensor(md.stack([one.to(first.device) for one in parts]), dtype, device or md.get_device())
+    return md.tensor(np.asarray(data) if isinstance(first, np.ndarray | np.generic) else data, dtype, device)
+
+
 def as_tensor(data: Any, dtype: Any = None, device: str | None = None) -> Tensor:
     """`data` as a tensor, copied only where that is needed."""
     found = data if isinstance(data, Tensor) else from_numpy(data) if isinstance(data, np.ndarray) else None
     if found is None:
-        return md.tensor(data, dtype, device)
+        return tensor(data, dtype, device)
     return found.to(device or found.device).astype(found.dtype if dtype is None else dtype)
 
 
@@ -78,7 +89,7 @@ def like(make: Callable[..., Tensor], with_shape: bool) -> Callable[..., Tensor]
 def legacy(*args: Any, dtype: Any = "float32", device: str | None = None) -> Tensor:
     """What `torch.Tensor(2, 3)` and `torch.Tensor([1, 2])` make."""
     if len(args) == 1 and isinstance(args[0], Sequence | np.ndarray | Tensor) and not isinstance(args[0], Size):
-        return md.tensor(args[0], dtype, device)
+        return tensor(args[0], dtype, device)
     return md.zeros(sizes_of(args or (0,)), dtype, device)
 
 
@@ -104,7 +115,7 @@ def tensor_types(device: str | None) -> dict[str, TensorType]:
 CREATORS: dict[str, Callable[..., Tensor]] = {
     make.__name__: _sized(make) for make in (md.zeros, md.ones, md.rand, md.randn)
 }
-CREATORS |= {"empty": CREATORS["zeros"], "full": md.full, "tensor": md.tensor, "as_tensor": as_tensor}
+CREATORS |= {"empty": CREATORS["zeros"], "full": md.full, "tensor": tensor, "as_tensor": as_tensor}
 CREATORS |= {"from_numpy": from_numpy, "from_dlpack": md.from_dlpack, "randint": randint, "randperm": md.randperm}
 CREATORS |= {"arange": arange, "linspace": md.linspace, "eye": md.eye, "normal": normal}
 CREATORS |= {name: getattr(md, name) for name in ("zeros_like", "ones_like", "rand_like", "randn_like")}

@@ -236,8 +236,20 @@ def _product(name: str, *ranks: int) -> Callable[..., Tensor]:
     return product
 
 
-def _add_product(x: Tensor, first: Tensor, second: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+def _add_product(x: Tensor, *operands: Any, beta: float = 1, alpha: float = 1, mat1: Any = None) -> Tensor:
+    *factors, first, second = operands if mat1 is None else (mat1, *operands)
+    beta, alpha = (*factors, alpha)[:2] if factors else (beta, alpha)  # Older programs give them first.
     return alpha * (first @ second) + beta * x if beta else alpha * (first @ second)
+
+
+def _add_term(name: str) -> Callable[..., Tensor]:
+    formula = md.elementwise(special.FORMULAS[name])
+
+    def add_term(x: Tensor, tensor1: Any, tensor2: Any, last: Any = None, *, value: Any = 1) -> Tensor:
+        # Older programs give the value first.
+        return formula(x, tensor1, tensor2, value) if last is None else formula(x, tensor2, last, tensor1)
+
+    return add_term
 
 
 _SAME = """abs acos allclose atan2 bernoulli bincount broadcast_to cdist ceil chunk clip cos cosine_similarity cumsum
@@ -290,6 +302,7 @@ _ALIASES = {"clamp": "clip", "absolute": "abs", "negative": "neg", "multiply": "
 _ALIASES |= {"true_divide": "div", "subtract": "sub", "moveaxis": "movedim", "arccos": "acos", "arcsin": "asin"}
 _ALIASES |= {"arctan": "atan", "arctan2": "atan2", "greater": "gt", "less": "lt", "argwhere": "nonzero"}
 _ALIASES |= {"sgn": "sign", "swapdims": "transpose", "not_equal": "ne", "greater_equal": "ge", "less_equal": "le"}
+_ALIASES |= {"spmm": "mm"}
 
 for _name, _function in _SPELLED.items():
     _function.__name__ = _function.__qualname__ = _name
@@ -300,6 +313,7 @@ FUNCTIONS |= {name: getattr(operators, name) for name in ("bitwise_and", "bitwis
 FUNCTIONS |= {"bitwise_not": operators.invert, "remainder": operators.remainder, "relu": operators.relu}
 FUNCTIONS |= {"mm": _product("mm", 2, 2), "bmm": _product("bmm", 3, 3), "mv": _product("mv", 2, 1)}
 FUNCTIONS |= {"dot": _product("dot", 1, 1), "addmm": _add_product, "baddbmm": _add_product}
+FUNCTIONS |= {name: _add_term(name) for name in ("addcmul", "addcdiv")}
 FUNCTIONS |= {alias: FUNCTIONS[name] for alias, name in _ALIASES.items()}
 
 

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
+from types import EllipsisType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -17,6 +18,8 @@ from minidl.torch._spelling import caller_spelling
 
 # The copies that PyTorch has as views, each with what stores it back, given any view of it.
 _originals: WeakKeyDictionary[Buffer, Callable[[Tensor], Any]] = WeakKeyDictionary()
+
+_NOT_NUMBERS = Tensor | np.ndarray | list | tuple | range | slice | EllipsisType | None
 
 
 def view(x: Tensor, *shape: Any) -> Tensor:
@@ -42,14 +45,15 @@ def _whole(part: Tensor, shape: layout.Shape, strides: layout.Shape, offset: int
     return owner._view(shape, strides, offset - owner.data.offset)
 
 
-def writing_through(write: Callable[..., None]) -> Callable[..., None]:
-    """A method that writes, and then updates the original of such a copy."""
+def writing_through(write: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that writes to its first argument, and then updates the original of such a copy."""
 
     @functools.wraps(write)
-    def method(x: Tensor, *args: Any) -> None:
-        write(x, *args)
-        if _originals and (store := _originals.get(x.data.buffer)):
-            store(x)
+    def method(tensor: Tensor, *args: Any, **named: Any) -> Any:
+        result = write(tensor, *args, **named)
+        if _originals and isinstance(tensor, Tensor) and (store := _originals.get(tensor.data.buffer)):
+            store(tensor)
+        return result
 
     return method
 
@@ -91,19 +95,22 @@ def indexing(index_with: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(index_with)
     def method(x: Tensor, index: Any, *value: Any) -> Any:
-        items = index if type(index) is tuple else (index,)
-        if not any(isinstance(item, ARRAY_INDICES) for item in items):
+        # To PyTorch a short list of anything but numbers is a tuple: `x[[rows, columns]]`.
+        listed = type(index) is list and len(index) < 32 and any(isinstance(item, _NOT_NUMBERS) for item in index)
+        items = index if type(index) is tuple else tuple(index) if listed else (index,)
+        if not (listed or any(isinstance(item, ARRAY_INDICES) for item in items)):
             return index_with(x, index, *value)
         # To PyTorch a 0-d tensor is a number, so it gives a view: `counts[label][guess] += 1`.
         viewed = not value and all(_is_number(item) or not isinstance(item, ARRAY_INDICES) for item in items)
-        if not (viewed or _differs(items)) or (spelling := caller_spelling()) == "minidl":
+        if not (listed or viewed or _differs(items)) or (spelling := caller_spelling()) == "minidl":
             return index_with(x, index, *value)
-        if viewed:
+        if viewed and not listed:
             return _viewed(x, items)
         if spelling != "pytorch":
             raise IndexError(
                 "PyTorch and minidl read this index differently, and this file imports both or neither. Convert a "
-                "uint8 index with .bool() or .long(); write x[0, :, indices] as x[0][:, indices]."
+                "uint8 index with .bool() or .long(); write x[0, :, indices] as x[0][:, indices], and "
+                "x[[rows, columns]] as x[rows, columns] or with one tensor."
             )
         first, rest = _numbers_first(tuple(item != 0 if _is_bytes(item) else item for item in items))
         return index_with(_viewed(x, first), rest, *value)

@@ -1,14 +1,13 @@
 """Gives minidl's one Tensor PyTorch's methods, when `minidl.torch` is imported.
 
-A released method keeps its meaning. Where PyTorch's differs and no keyword tells which is meant, the imports of the
-calling file decide, as a `__future__` import would; if they do not, the call raises.
+A released method keeps its meaning. Where PyTorch's differs, the imports of the calling file decide, as a `__future__`
+import would; if they do not, and no keyword tells which is meant, the call raises.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -61,11 +60,11 @@ def _clashing(name: str) -> Callable[..., Any]:
         if name in ("max", "min") and not (args or "axis" in named):
             return released(x, **named)
         spelling = caller_spelling()
-        if named and spelling == "pytorch" and "ddof" not in named:
-            warnings.warn(f"With axis= or keepdims=, {name} is NumPy's. For PyTorch's, write dim=.", stacklevel=2)
+        if spelling == "pytorch" and "ddof" not in named:
+            return pytorch(x, *args, **named)
         if named or spelling == "minidl":
             return released(x, *args, **named)
-        if spelling == "pytorch" or (args and isinstance(args[0], Tensor | bool)):
+        if args and isinstance(args[0], Tensor | bool):
             return pytorch(x, *args)
         axis = args[0] if args else None
         gives = ("divides by n - 1", "by n") if name in ("var", "std") else ("gives values and indices", "the values")
@@ -172,6 +171,22 @@ def _random_(x: Tensor, *bounds: int) -> Tensor:
     return x.copy_(randint(*bounds or (dtypes.counts_to(x.dtype),), x.shape, device=x.device))
 
 
+_OPERATORS = {"add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv", "power": "rpow"}
+_OPERATORS |= {"floor_divide": "rfloordiv", "remainder": "rmod", "matmul": "rmatmul", "equal": "eq", "not_equal": "ne"}
+_OPERATORS |= {"less": "gt", "less_equal": "ge", "greater": "lt", "greater_equal": "le"}
+_OPERATORS |= {"bitwise_and": "rand", "bitwise_or": "ror", "bitwise_xor": "rxor"}
+
+
+def _ufunc(x: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **named: Any) -> Any:
+    """`np.exp(x)` computes on the host. `array * x` arrives here too, and stays the tensor's own operation."""
+    if method == "__call__" and not named and ufunc.__name__ in _OPERATORS and inputs[1] is x:
+        return getattr(x, f"__{_OPERATORS[ufunc.__name__]}__")(inputs[0])
+    if is_tracked(*inputs) or method == "at" or any(isinstance(one, Tensor) for one in named.get("out", ())):
+        raise TypeError(f"np.{ufunc.__name__} cannot pass a gradient or write to a tensor. Give it x.detach().numpy().")
+    result = getattr(ufunc, method)(*(one.numpy() if isinstance(one, Tensor) else one for one in inputs), **named)
+    return result if "out" in named else md.tensor(result, device=x.device)
+
+
 _METHODS: dict[str, Callable[..., Any]] = {
     "view": view,
     "view_as": lambda x, other: view(x, other.shape),
@@ -241,7 +256,7 @@ def install() -> None:
     members |= {f"{name}_": _in_place(members[name]) for name in _IN_PLACE.split()}
     members |= {name: adapted(RELEASED[name]) for name in (*SHARED, "copy_", "backward")}
     members |= {name: _clashing(name) for name in ("max", "min", "var", "std")}
-    members |= {"squeeze": _squeeze, "to": adapted(_to), "__init__": _init}
+    members |= {"squeeze": _squeeze, "to": adapted(_to), "__init__": _init, "__array_ufunc__": _ufunc}
     members |= {f"{name}_": _restriding(members[name]) for name in ("squeeze", "unsqueeze", "transpose", "t")}
     members |= {name: writing_through(RELEASED[name]) for name in ("_assign", "__setitem__")}
     members |= {name: indexing(members.get(name, RELEASED[name])) for name in ("__getitem__", "__setitem__")}

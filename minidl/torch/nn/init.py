@@ -1,9 +1,12 @@
 """`torch.nn.init`."""
 
+from minidl.autograd.modes import no_grad
 from minidl.modules import init
+from minidl.torch._indexing import writing_through
 from minidl.torch._spelling import adapted, exported, publish
 
 _FUNCTIONS = exported(init, adapted)
+_FUNCTIONS |= {name: no_grad()(writing_through(one)) for name, one in _FUNCTIONS.items() if name.endswith("_")}
 
 publish(
     __name__,
