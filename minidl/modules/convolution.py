@@ -81,14 +81,17 @@ class _Conv(_Filters):
         return convolution.padding_for(type(self).__name__, padding, self.kernel_size, self.stride, self.dilation)
 
     def forward(self, x: Tensor) -> Tensor:
+        return self._conv_forward(x, self.weight, self.bias)
+
+    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padding: Sizes | str = self.padding
         if self.padding_mode != "zeros":
             require_image(type(self).__name__, x, self._rank)
             # The function refuses other inputs, and should name the shape that the user gave.
-            if x.shape[-self._rank - 1] == self.weight.shape[1] * self.groups:
+            if x.shape[-self._rank - 1] == weight.shape[1] * self.groups:
                 pairs = list(zip(*self._margins(padding)))
                 x, padding = pad(x, [amount for pair in reversed(pairs) for amount in pair], self.padding_mode), 0
-        return type(self)._function(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        return type(self)._function(x, weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
 class Conv1d(_Conv):

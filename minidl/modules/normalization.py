@@ -52,6 +52,7 @@ class LayerNorm(_Norm):
         shape = normalization.trailing_shape("LayerNorm", normalized_shape)
         super().__init__(shape, eps, elementwise_affine, bias, device, dtype)
         self.normalized_shape, self.elementwise_affine = shape, bool(elementwise_affine)
+        self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
         return normalization.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -72,6 +73,7 @@ class RMSNorm(_Norm):
         super().__init__(shape, eps or 0.0, elementwise_affine, False, device, dtype)
         self.normalized_shape, self.elementwise_affine = shape, bool(elementwise_affine)
         self.eps = eps  # type: ignore[assignment]
+        self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
         return rescaling.rms_norm(x, self.normalized_shape, self.weight, self.eps)
@@ -95,6 +97,7 @@ class GroupNorm(_Norm):
         split_channels("GroupNorm", num_channels, num_groups)
         super().__init__((num_channels,), eps, affine, bias, device, dtype)
         self.num_groups, self.num_channels, self.affine = int(num_groups), int(num_channels), bool(affine)
+        self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
         require_floating("GroupNorm", x)
@@ -132,6 +135,7 @@ class _RunningNorm(_Norm):
         self.register_buffer("running_mean", creation.zeros(shape, dtype, device) if tracks else None)
         self.register_buffer("running_var", creation.ones(shape, dtype, device) if tracks else None)
         self.register_buffer("num_batches_tracked", creation.zeros((), "int64", device) if tracks else None)
+        self.reset_parameters()
 
     def reset_running_stats(self) -> None:
         """Set the running mean and the count of batches to 0, and the running variance to 1."""
@@ -145,7 +149,7 @@ class _RunningNorm(_Norm):
         super().reset_parameters()
         self.reset_running_stats()
 
-    def _check(self, x: Tensor, channel_axis: int) -> None:
+    def _check_input_dim(self, x: Tensor, channel_axis: int = 1) -> None:
         require_floating(type(self).__name__, x)
         if x.ndim not in self._shapes or x.shape[channel_axis] != self.num_features:
             shapes = " or ".join(self._shapes.values()).replace("C", str(self.num_features))
@@ -160,7 +164,7 @@ class _RunningNorm(_Norm):
 
 class _BatchNorm(_RunningNorm):
     def forward(self, x: Tensor) -> Tensor:
-        self._check(x, 1)
+        self._check_input_dim(x)
         mean, variance = self._running()
         count = self.num_batches_tracked if self.training and mean is not None else None
         momentum = 1 / (count + 1) if self.momentum is None and count is not None else self.momentum or 0.0
@@ -211,7 +215,7 @@ class _InstanceNorm(_RunningNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         batched = max(self._shapes)
-        self._check(x, 1 - batched)
+        self._check_input_dim(x, 1 - batched)
         batch, own = x if x.ndim == batched else x.unsqueeze(0), self.training or not self.track_running_stats
         running = self._running() if self.track_running_stats else (None, None)
         y = normalization.instance_norm(batch, *running, self.weight, self.bias, own, self.momentum or 0.0, self.eps)

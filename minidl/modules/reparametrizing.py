@@ -95,7 +95,7 @@ def spectral_norm(
     weight = _taken("spectral_norm", module, name)
     dim = int(hasattr(module, "output_padding")) if dim is None else dim % weight.ndim
     setattr(module, f"{name}_orig", weight)
-    setattr(module, name, weight.detach())  # Shared, so that initialising it before the first call has an effect.
+    setattr(module, name, weight.detach().clone())
     for part, size in (("u", weight.shape[dim]), ("v", weight.size // weight.shape[dim])):
         module.register_buffer(f"{name}_{part}", normalize(creation.randn(size, weight.dtype, weight.device), dim=0))
     sources = tuple(f"{name}_{part}" for part in ("orig", "u", "v"))

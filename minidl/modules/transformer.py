@@ -22,10 +22,14 @@ Function = Callable[[Tensor], Tensor]
 
 
 class _Layer(Module):
-    """Residual branches: the attentions that a subclass names, and then two dense layers."""
+    """Residual branches: the attentions that a subclass names, and then two dense layers.
+
+    Each branch is a method with PyTorch's name, since programs override and call those.
+    """
 
     _attentions: tuple[str, ...]
     self_attn: MultiheadAttention
+    dropout1: Dropout
 
     def __init__(
         self,
@@ -57,27 +61,21 @@ class _Layer(Module):
         self.activation: Function = activation if callable(activation) else gelu if activation == "gelu" else relu
 
     def _run(self, x: Tensor, *attentions: Function) -> Tensor:
-        for number, branch in enumerate((*attentions, self._feed_forward), 1):
-            norm, dropout = getattr(self, f"norm{number}"), getattr(self, f"dropout{number}")
-            x = x + dropout(branch(norm(x))) if self.norm_first else norm(x + dropout(branch(x)))
+        for number, branch in enumerate((*attentions, self._ff_block), 1):
+            norm = getattr(self, f"norm{number}")
+            x = x + branch(norm(x)) if self.norm_first else norm(x + branch(x))
         return x
 
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        return self.linear2(self.dropout(self.activation(self.linear1(x))))
+    def _sa_block(self, x: Tensor, attn_mask: Any, key_padding_mask: Any, is_causal: bool = False) -> Tensor:
+        return self.dropout1(_attended(self.self_attn, x, x, attn_mask, key_padding_mask, is_causal))
+
+    def _ff_block(self, x: Tensor) -> Tensor:
+        last = getattr(self, f"dropout{len(self._attentions) + 1}")
+        return last(self.linear2(self.dropout(self.activation(self.linear1(x)))))
 
 
-def _attending(
-    layer: Module, memory: Tensor | None, mask: Tensor | None, padding: Tensor | None, causal: bool
-) -> Function:
-    """Attention to `memory`, or with none to the input itself."""
-
-    def attend(x: Tensor) -> Tensor:
-        source = x if memory is None else memory
-        return layer(x, source, source, key_padding_mask=padding, need_weights=False, attn_mask=mask, is_causal=causal)[
-            0
-        ]
-
-    return attend
+def _attended(layer: Module, x: Tensor, source: Tensor, mask: Any, padding: Any, causal: bool) -> Tensor:
+    return layer(x, source, source, key_padding_mask=padding, need_weights=False, attn_mask=mask, is_causal=causal)[0]
 
 
 class TransformerEncoderLayer(_Layer):
@@ -92,7 +90,7 @@ class TransformerEncoderLayer(_Layer):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        return self._run(src, _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal))
+        return self._run(src, lambda x: self._sa_block(x, src_mask, src_key_padding_mask, is_causal=is_causal))
 
 
 class TransformerDecoderLayer(_Layer):
@@ -100,6 +98,7 @@ class TransformerDecoderLayer(_Layer):
 
     _attentions = ("self_attn", "multihead_attn")
     multihead_attn: MultiheadAttention
+    dropout2: Dropout
 
     def forward(
         self,
@@ -114,9 +113,14 @@ class TransformerDecoderLayer(_Layer):
     ) -> Tensor:
         return self._run(
             tgt,
-            _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
-            _attending(self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal),
+            lambda x: self._sa_block(x, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
+            lambda x: self._mha_block(x, memory, memory_mask, memory_key_padding_mask, memory_is_causal),
         )
+
+    def _mha_block(
+        self, x: Tensor, mem: Tensor, attn_mask: Any, key_padding_mask: Any, is_causal: bool = False
+    ) -> Tensor:
+        return self.dropout2(_attended(self.multihead_attn, x, mem, attn_mask, key_padding_mask, is_causal))
 
 
 class TransformerDecoder(Module):
@@ -155,7 +159,12 @@ class TransformerEncoder(Module):
     ) -> Tensor:
         for layer in self.layers:
             src = layer(src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal))
+        src = self._encoded(src, mask, src_key_padding_mask)
         return src if self.norm is None else self.norm(src)
+
+    def _encoded(self, x: Tensor, mask: Tensor | None, padding: Tensor | None) -> Tensor:
+        """The last layer's result as the norm gets it."""
+        return x
 
 
 def _copies(layer: Module, count: int) -> ModuleList:
@@ -165,6 +174,8 @@ def _copies(layer: Module, count: int) -> ModuleList:
 
 class Transformer(Module):
     """An `encoder` of the source, and a `decoder` of the target that attends to its result."""
+
+    _encoder_kind = TransformerEncoder
 
     def __init__(
         self,
@@ -191,7 +202,7 @@ class Transformer(Module):
             norm = LayerNorm(d_model, layer_norm_eps, True, bias, device, dtype)
             return kind(layer(d_model, nhead, *settings, bias, device, dtype), count, norm)
 
-        self.encoder = custom_encoder or stack(TransformerEncoder, TransformerEncoderLayer, num_encoder_layers)
+        self.encoder = custom_encoder or stack(self._encoder_kind, TransformerEncoderLayer, num_encoder_layers)
         self.decoder = custom_decoder or stack(TransformerDecoder, TransformerDecoderLayer, num_decoder_layers)
         self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
         for parameter in self.parameters():

@@ -73,9 +73,14 @@ class LRScheduler:
             return self.get_last_lr() if name == "_last_lr" else self.last_epoch + 1
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def step(self) -> None:
-        """Advance by one step or epoch, whichever the schedule's lengths count."""
-        self._advance()
+    def step(self, epoch: float | None = None) -> None:
+        """Advance by one step or epoch, whichever the schedule's lengths count; or on to the number `epoch`."""
+        if epoch is not None and (epoch < self.last_epoch or epoch % 1):
+            raise ValueError(
+                f"{type(self).__name__}.step needs a whole epoch from {self.last_epoch} on but got {epoch}."
+            )
+        for _ in range(1 if epoch is None else int(epoch) - self.last_epoch):
+            self._advance()
 
     def state_dict(self) -> dict[str, Any]:
         """The position, the settings, the present rates, and the state of what it holds. Functions are left out."""

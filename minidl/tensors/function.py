@@ -58,7 +58,10 @@ class Function:
         """Run `forward`, and tape `backward` as its gradient."""
         ctx = Context(tuple(map(is_tracked, inputs)))
         with no_grad():
-            returned = cls.forward(ctx, *inputs)
+            if hasattr(cls, "setup_context"):  # PyTorch's newer form, whose forward takes no context.
+                cls.setup_context(ctx, inputs, returned := cls.forward(*inputs))
+            else:
+                returned = cls.forward(ctx, *inputs)
         results = returned if isinstance(returned, tuple) else (returned,)
         if not all(isinstance(result, Tensor) for result in results):
             found = ", ".join(type(result).__name__ for result in results)

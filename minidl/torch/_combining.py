@@ -6,15 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import minidl as md
-from minidl.backend.core import layout
+from minidl.backend.core import dtypes, layout
 from minidl.backend.core.layout import Axes
 from minidl.tensors import Tensor
 from minidl.torch._functions import FUNCTIONS, broadcast_tensors
 
 
 def _cat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """PyTorch lets an empty vector be joined to anything."""
-    return md.concatenate([one for one in tensors if getattr(one, "shape", None) != (0,)] or tensors, axis)
+    """PyTorch lets an empty vector be joined to anything, though its dtype counts."""
+    joined = md.concatenate([one for one in tensors if getattr(one, "shape", None) != (0,)] or tensors, axis)
+    return joined.astype(functools.reduce(dtypes.promote, (one.dtype for one in tensors)))
 
 
 def _where(condition: Tensor, input: Any = None, other: Any = None) -> Any:

@@ -212,14 +212,13 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return _movedim(windows(_movedim(x, axis, -1), slides), -2, axis)
 
 
-@listed
-def _softmax(x: Tensor, dim: int | None = None, _stacklevel: int = 3) -> Tensor:
-    return functional.softmax(x, implicit_axis(x, dim))
+def _along_classes(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def along(x: Tensor, dim: int | None = None, _stacklevel: Any = 3, dtype: Any = None) -> Tensor:
+        dtype = _stacklevel if isinstance(_stacklevel, np.dtype) else dtype  # The method has its dtype there.
+        return function(x if dtype is None else x.astype(dtype), implicit_axis(x, dim))
 
-
-@listed
-def _log_softmax(x: Tensor, dim: int | None = None, _stacklevel: int = 3) -> Tensor:
-    return functional.log_softmax(x, implicit_axis(x, dim))
+    along.__name__ = along.__qualname__ = function.__name__
+    return along
 
 
 def implicit_axis(x: Tensor, dim: int | None) -> int:
@@ -297,6 +296,7 @@ _SPELLED: dict[str, Callable[..., Any]] = {
     "numel": lambda x: math.prod(x.shape),
     "is_floating_point": lambda x: dtypes.is_float(x.dtype),
     "is_complex": lambda x: False,
+    "conj": lambda x: x,
 }
 _ALIASES = {"clamp": "clip", "absolute": "abs", "negative": "neg", "multiply": "mul", "divide": "div", "ger": "outer"}
 _ALIASES |= {"true_divide": "div", "subtract": "sub", "moveaxis": "movedim", "arccos": "acos", "arcsin": "asin"}
@@ -314,6 +314,7 @@ FUNCTIONS |= {"bitwise_not": operators.invert, "remainder": operators.remainder,
 FUNCTIONS |= {"mm": _product("mm", 2, 2), "bmm": _product("bmm", 3, 3), "mv": _product("mv", 2, 1)}
 FUNCTIONS |= {"dot": _product("dot", 1, 1), "addmm": _add_product, "baddbmm": _add_product}
 FUNCTIONS |= {name: _add_term(name) for name in ("addcmul", "addcdiv")}
+FUNCTIONS |= {name: _along_classes(getattr(functional, name)) for name in ("softmax", "log_softmax")}
 FUNCTIONS |= {alias: FUNCTIONS[name] for alias, name in _ALIASES.items()}
 
 

@@ -122,7 +122,11 @@ def _viewed(x: Tensor, items: tuple[Any, ...]) -> Tensor:
     """`x[items]` for numbers and slices. In a recording, a tensor's number is not known, so it gives a copy."""
     if recording.current.recorder is None or not any(isinstance(item, Tensor) for item in items):
         return x[tuple(operator.index(item) if isinstance(item, Tensor) else item for item in items)]
-    result = x[items]
-    place = result.shape, result.element_strides, result.data.offset
-    _originals[result.data.buffer] = lambda written: x.__setitem__(items, _whole(written, *place))
-    return result
+    return standing_in(x[items], functools.partial(x.__setitem__, items))
+
+
+def standing_in(copy: Tensor, store: Callable[[Tensor], Any]) -> Tensor:
+    """`copy`, which from now on is given to `store` after each write to a part of it."""
+    place = copy.shape, copy.element_strides, copy.data.offset
+    _originals[copy.data.buffer] = lambda written: store(_whole(written, *place))
+    return copy

@@ -18,7 +18,7 @@ import minidl as md
 from minidl.backend.core import dtypes, layout, recording
 from minidl.backend.core.array import Array
 from minidl.modules import init
-from minidl.tensors import Tensor
+from minidl.tensors import Tensor, special
 from minidl.tensors.elementwise import arranged
 from minidl.tensors.tensor import is_tracked
 from minidl.torch import _types
@@ -94,6 +94,15 @@ def _restriding(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
             raise NotImplementedError(f"{name}_ cannot change a tensor that has a gradient. Write x = x.{name}(...).")
         x.data = function(x, *args, **named).data
         return x
+
+    return method
+
+
+def _repeating(multiply: Callable[..., Tensor]) -> Callable[..., Any]:
+    def method(x: Tensor, other: Any) -> Any:
+        """To PyTorch, `[0] * length` repeats the list."""
+        repeats = type(other) in (list, tuple) and x.size == 1 and x.dtype.kind == "i" and caller_spelling() != "minidl"
+        return other * x.item() if repeats else multiply(x, other)
 
     return method
 
@@ -236,10 +245,11 @@ _PROPERTIES: dict[str, Callable[[Tensor], Any]] = {
     "layout": lambda x: "strided",
     **dict.fromkeys(("is_sparse", "is_meta", "is_nested"), lambda x: False),
 }
-_IN_PLACE = """abs acos add addcdiv addcmul addmm atan bitwise_and bitwise_or ceil clamp clamp_max clamp_min clip cos
-cumsum div eq erf erfinv exp expm1 floor fmod ge gt index_add index_copy index_fill index_put le lerp log log1p log2
-logical_and logical_not logical_or lt masked_fill masked_scatter mul nan_to_num ne neg pow reciprocal relu remainder
-round rsqrt scatter scatter_add scatter_reduce sigmoid sign sin sqrt square sub tanh tril triu trunc"""
+_IN_PLACE = """abs acos add addmm arccos arcsin arctan atan2 baddbmm bitwise_and bitwise_not bitwise_or bitwise_xor ceil
+clamp clamp_max clamp_min clip cos cumprod cumsum div divide eq erf exp expm1 floor floor_divide ge gt index_add
+index_copy index_fill index_put le log log1p lt masked_fill masked_scatter mul multiply nan_to_num ne neg pow relu
+remainder round rsqrt scatter scatter_add scatter_reduce sigmoid sign sin sqrt sub subtract tanh tril triu
+true_divide"""
 _UNSUPPORTED = "as_strided resize_ resize_as_ set_ storage to_sparse real imag inverse det svd cholesky mode renorm"
 
 
@@ -253,7 +263,8 @@ def _refusal(name: str) -> property:
 def install() -> None:
     """Add the methods."""
     members: dict[str, Any] = {name: adapted(one) for name, one in (FUNCTIONS | _METHODS).items()}
-    members |= {f"{name}_": _in_place(members[name]) for name in _IN_PLACE.split()}
+    members |= {f"{name}_": _in_place(members[name]) for name in (*_IN_PLACE.split(), *special.FORMULAS)}
+    members |= {name: _repeating(RELEASED[name]) for name in ("__mul__", "__rmul__")}
     members |= {name: adapted(RELEASED[name]) for name in (*SHARED, "copy_", "backward")}
     members |= {name: _clashing(name) for name in ("max", "min", "var", "std")}
     members |= {"squeeze": _squeeze, "to": adapted(_to), "__init__": _init, "__array_ufunc__": _ufunc}

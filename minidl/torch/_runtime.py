@@ -10,7 +10,7 @@ from minidl.autograd.modes import modes, setting
 from minidl.backend.core import dtypes
 from minidl.backend.devices import cpu
 from minidl.torch._creation import tensor_types
-from minidl.torch._spelling import publish
+from minidl.torch._spelling import COLLECTIVE, alias, publish, refused
 from minidl.torch._types import DefaultGenerator, as_device, as_dtype, device
 
 
@@ -114,7 +114,7 @@ publish("minidl.torch.random", **{name: one for name, one in SETTINGS.items() if
 publish(
     "minidl.torch.cuda",
     **tensor_types("cuda"),
-    **dict.fromkeys(("manual_seed", "manual_seed_all"), manual_seed),
+    **dict.fromkeys(("manual_seed", "manual_seed_all"), lambda seed: manual_seed(seed) if _has_gpu() else None),
     is_available=_has_gpu,
     is_bf16_supported=_has_gpu,
     device_count=lambda: int(_has_gpu()),  # A process uses one GPU. minidl.distributed starts one for each.
@@ -146,7 +146,12 @@ publish(
     "minidl.torch.jit.annotations", **{name: getattr(typing, name) for name in ("Dict", "List", "Optional", "Tuple")}
 )
 publish("minidl.torch.hub", load_state_dict_from_url=download)
-publish("minidl.torch.compiler", disable=_unchanged, is_compiling=lambda: False)
+publish("minidl.torch.compiler", disable=_unchanged, is_compiling=lambda: False, is_exporting=lambda: False)
 publish("minidl.torch.fx", wrap=lambda function: function)
 # Model files ask whether they run in many processes. Those that do start them need minidl.distributed.
 publish("minidl.torch.distributed", is_available=lambda: False, is_initialized=lambda: False)
+publish("minidl.torch.onnx", is_in_onnx_export=lambda: False)
+for _name, _lacking in {"distributed": COLLECTIVE, "multiprocessing": "spawn Process Pool", "onnx": "export"}.items():
+    publish(f"minidl.torch.{_name}", **refused(f"minidl.torch.{_name}", _lacking))
+alias("minidl.torch.amp", "autocast_mode grad_scaler")
+alias("minidl.torch.cuda.amp", "autocast_mode grad_scaler")

@@ -20,22 +20,29 @@ _HINTS = {"memory_format", "non_blocking", "pin_memory", "stable", "sorted", "sp
 _HINTS |= {"foreach", "fused", "capturable", "verbose", "compute_mode"}
 # Switches that minidl lacks, or applies apart. They may be passed while they are off.
 _SWITCHES = {"requires_grad", "create_graph", "scale_grad_by_freq", "differentiable", "decoupled_weight_decay"}
-_SWITCHES |= {"assign", "keep_vars", "is_grads_batched", "out_int32", "amsgrad"}
+_SWITCHES |= {"assign", "is_grads_batched", "out_int32", "amsgrad"}
 
+COLLECTIVE = "init_process_group destroy_process_group all_reduce all_gather broadcast barrier get_rank get_world_size"
 _NEAREST = {
     "distributed": "minidl.distributed",
     "DistributedDataParallel": "minidl.distributed.average_gradients",
     "DistributedSampler": "minidl.Trainer with a group",
     "SyncBatchNorm": "BatchNorm2d",
-    "onnx": "minidl's own export",
     "hub": "load, on a file that you have downloaded",
     "vmap": "a batch axis",
     "multi_head_attention_forward": "nn.MultiheadAttention",
     "trace": "md.compile",
-    "init_process_group": "minidl.distributed.init",
+    **dict.fromkeys(COLLECTIVE.split(), "minidl.distributed.init, and the methods of its group"),
+    **dict.fromkeys(("spawn", "Process", "Pool"), "mpiexec, with minidl.distributed"),
+    "export": "minidl.onnx.export",
+    "SummaryWriter": "tensorboardX's",
+    "register_parametrization": "computing the weight in forward",
+    **dict.fromkeys(("AveragedModel", "swa_utils"), "minidl.optim.EMA"),
     "as_strided": "unfold",
-    "sparse": "nn.Embedding(sparse=True)",
-    **dict.fromkeys(("fft", "stft", "complex64", "polar", "view_as_complex"), "real tensors, with sin and cos"),
+    **dict.fromkeys(("sparse", "sparse_coo_tensor", "to_sparse"), "a dense matrix, or index_add over the edges"),
+    **dict.fromkeys(
+        ("fft", "stft", "complex64", "polar", "view_as_complex", "view_as_real"), "real tensors, with sin and cos"
+    ),
     **dict.fromkeys(("svd", "inverse", "inv", "qr", "eigh", "solve", "det", "cholesky"), "NumPy's, on x.numpy()"),
     **dict.fromkeys(("Adamax", "NAdam", "RAdam", "SparseAdam", "LBFGS"), "Adam"),
 }
@@ -125,6 +132,23 @@ def publish(module_name: str, /, **names: Any) -> Any:
     parent, _, child = module_name.rpartition(".")
     setattr(sys.modules[parent], child, module)
     return module
+
+
+def refused(owner: str, names: str) -> dict[str, Any]:
+    """Classes that raise when called. Programs import these, or ask `isinstance`, whether or not they use them."""
+
+    def refuse(kind: type, *args: Any, **named: Any) -> None:
+        raise NotImplementedError(f"{unsupported(owner, kind.__name__, ())}")
+
+    return {name: type(name, (), {"__new__": refuse}) for name in names.split()}
+
+
+def alias(module_name: str, files: str) -> None:
+    """Let a module's names be imported from the files below it in which PyTorch happens to define them."""
+    module = sys.modules[module_name]
+    for file in files.split():
+        sys.modules[f"{module_name}.{file}"] = module
+        vars(module).setdefault(file, module)
 
 
 def called_by_minidl() -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -94,6 +94,32 @@ def count(shape: tuple[int, ...]) -> _Count:
     size = _Count(math.prod(shape))
     size.shape = Size(shape)
     return size
+
+
+class Mirror(dict[Any, Any]):
+    """A dict of what is kept elsewhere, to which it passes its changes. `write` returns the value as it is kept."""
+
+    def __init__(self, items: Any, write: Callable[[Any, Any], Any], remove: Callable[[Any], Any]) -> None:
+        super().__init__(items)
+        self._write, self._remove = write, remove
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(key, self._write(key, value))
+
+    def __delitem__(self, key: Any) -> None:
+        super().__delitem__(key)
+        self._remove(key)
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        if key in self:
+            self._remove(key)
+        return super().pop(key, *default)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    popitem, clear = MutableMapping.popitem, MutableMapping.clear  # type: ignore[assignment]
+    update, setdefault = MutableMapping.update, MutableMapping.setdefault  # type: ignore[assignment]
 
 
 class Generator:

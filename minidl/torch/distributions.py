@@ -7,7 +7,7 @@ import minidl as md
 from minidl import functional
 from minidl.tensors import Tensor
 from minidl.torch._functions import broadcast_tensors
-from minidl.torch._spelling import publish
+from minidl.torch._spelling import alias, publish
 from minidl.torch._types import finfo
 
 
@@ -30,6 +30,11 @@ class Normal:
         place = ("float32", None) if like is None else (like.dtype, like.device)
         given = (one if isinstance(one, Tensor) else md.full((), one, *place) for one in (loc, scale))
         self.mean, self.stddev = self.loc, self.scale = broadcast_tensors(*given)
+
+    @property
+    def variance(self) -> Tensor:
+        """The square of `scale`."""
+        return self.scale**2
 
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         """Values through which gradients reach `loc` and `scale`."""
@@ -106,6 +111,4 @@ def kl_divergence(p: Any, q: Any) -> Tensor:
 
 
 publish(__name__, Normal=Normal, Categorical=Categorical, Bernoulli=Bernoulli, kl_divergence=kl_divergence)
-publish(f"{__name__}.kl", kl_divergence=kl_divergence)
-for _kind in (Normal, Categorical, Bernoulli):
-    publish(f"{__name__}.{_kind.__name__.lower()}", **{_kind.__name__: _kind})
+alias(__name__, "normal categorical bernoulli kl")

@@ -1,6 +1,7 @@
 """Programs as PyTorch's users write them. The tests run this file with either library behind the import lines."""
 
 import math
+from collections import defaultdict
 
 import torch
 import torch.nn.functional as F
@@ -112,3 +113,80 @@ def criticise(model, x, y):
         for p in model.parameters():
             p.data.clamp_(-0.2, 0.2)
         yield loss
+
+
+def filled(module, x):
+    for number, parameter in enumerate(module.parameters()):
+        parameter.data.copy_(x.flatten()[number:][: parameter.numel()].view_as(parameter) / 2)
+    return module
+
+
+def overriding(x):
+    class Doubled(nn.Conv1d):
+        def _conv_forward(self, x, weight, bias):
+            return super()._conv_forward(x, 2 * weight, bias)
+
+        def _load_from_state_dict(self, saved, prefix, *rest):
+            saved[f"{prefix}bias"] = saved[f"{prefix}bias"] + 1
+            super()._load_from_state_dict(saved, prefix, *rest)
+
+        def _apply(self, convert):
+            self.grid = convert(self.grid)
+            return super()._apply(convert)
+
+    class Gated(nn.TransformerDecoderLayer):
+        def _ff_block(self, x):
+            return super()._ff_block(x) * self._sa_block(x, None, None)
+
+    class Halved(nn.LayerNorm):
+        def reset_parameters(self):
+            nn.init.constant_(self.weight, 0.5)
+            nn.init.zeros_(self.bias)
+
+    class Exponential(torch.autograd.Function):
+        forward = staticmethod(lambda x: x.exp())
+        setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(output))
+        backward = staticmethod(lambda ctx, grad: grad * ctx.saved_tensors[0])
+
+    (x,) = torch.autograd.grad(Exponential.apply(x.requires_grad_()).sum() / 4, x)
+    model = filled(nn.Sequential(Doubled(12, 2, 3, padding=1, padding_mode="reflect"), nn.Tanh()), x)
+    model[0].grid = x
+    model._modules.pop("1")
+    model.load_state_dict(model.state_dict())
+    return model(x), model.double()[0].grid, filled(Gated(4, 2, 8, 0.0), x)(x[:, :4], x[:, 4:8]), Halved(64)(x)
+
+
+def restarting(x):
+    layer = filled(nn.Linear(64, 2), x)
+    optimizer = torch.optim.Adam(layer.parameters(), 0.1)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
+    changes = [
+        lambda: optimizer.state[layer.weight].update(exp_avg=torch.ones(2, 64)),
+        lambda: optimizer.state.pop(layer.bias),
+        lambda: optimizer.state.clear(),
+        lambda: setattr(optimizer, "state", defaultdict(dict)),
+        lambda: None,
+    ]
+    for epoch, change in enumerate(changes):
+        schedule.step(2 * epoch)
+        optimizer.zero_grad()
+        layer(x).square().mean().backward()
+        optimizer.step()
+        change()
+    return [*layer.parameters()]
+
+
+def initialising(x):
+    patches, critic = nn.Conv2d(2, 3, 2), nn.utils.spectral_norm(nn.Linear(3, 2))
+    nn.init.constant_(patches.weight.view(3, -1), 2)
+    critic.weight.data.fill_(3)
+    return patches.weight, critic.weight_orig
+
+
+def padding(x):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
+    model, x = filled(nn.TransformerEncoder(layer, 1, nn.LayerNorm(4)), x).eval(), x[:2, :12].reshape(2, 3, 4)
+    last, first = (torch.tensor([row, [0, 0, 0]]).bool() for row in ([0, 1, 1], [1, 0, 0]))
+    tracked = model(x, src_key_padding_mask=last)
+    with torch.no_grad():
+        return tracked, model(x, src_key_padding_mask=last), model(x, src_key_padding_mask=first)

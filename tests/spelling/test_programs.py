@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import io
 import operator
 import pickle
 import re
@@ -44,6 +45,35 @@ def test_a_program_trains_as_in_pytorch(device, kind, loop):
     assert list(mine.state_dict()) == list(other.state_dict())
     for actual, wanted in zip(found, expected, strict=True):
         assert_close(actual, wanted)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["overriding", "restarting", "initialising", "padding"])
+def test_a_habit_has_the_effect_that_it_has_in_pytorch(device, name):
+    found, expected = executed(SOURCE)[name](torch.tensor(X)), executed(SOURCE, "torch")[name](pytorch.tensor(X))
+    for actual, wanted in zip(found, expected, strict=True):
+        assert str(wanted.dtype) == f"torch.{actual.dtype}"
+        assert_close(actual, wanted)
+
+
+def test_names_for_many_processes_can_be_imported_and_left_unused():
+    executed(
+        "from torch.nn.parallel import DistributedDataParallel\n"
+        "from torch.distributed import init_process_group, destroy_process_group\n"
+        "from torch.utils.data.distributed import DistributedSampler\n"
+        "import torch.multiprocessing as mp\n"
+        "from torch.nn.modules.loss import _Loss\n"
+        "from torch.nn.utils.weight_norm import weight_norm\n"
+        "from torch.optim.optimizer import Optimizer, required\n"
+    )
+    assert callable(nn.utils.weight_norm) and not isinstance(nn.BatchNorm2d(1), nn.SyncBatchNorm)
+
+
+def test_an_open_file_keeps_arrays_and_tensors_apart(device):
+    torch.save({"mean": [X], "weight": torch.tensor(X)}, file := io.BytesIO())
+    saved = torch.load(io.BytesIO(file.getvalue()))
+    assert type(saved["mean"][0]) is np.ndarray and torch.is_tensor(saved["weight"])
+    assert_close(saved["weight"], saved["mean"][0])
 
 
 def test_the_trainer_and_files_take_its_models(device, tmp_path):
@@ -138,7 +168,11 @@ def test_einops_takes_its_tensors(device):
     ("call", "message"),
     [
         (lambda x: torch.fft, "no fft. The nearest is real tensors"),
-        (lambda x: nn.SyncBatchNorm, "nearest is BatchNorm2d"),
+        (lambda x: nn.SyncBatchNorm(2), "nearest is BatchNorm2d"),
+        (lambda x: nn.parallel.DistributedDataParallel(nn.ReLU()), "no DistributedDataParallel"),
+        (lambda x: torch.distributed.init_process_group("nccl"), "minidl.distributed.init"),
+        (lambda x: torch.optim.SGD([x]).state[x].update(slow=x), "SGD keeps no 'slow'"),
+        (lambda x: type("Own", (nn.Module,), {"get_extra_state": id})().state_dict(), "Own.get_extra_state"),
         (lambda x: nn.functional.max_unpool3d, "nearest is max_unpool2d"),
         (lambda x: x.as_strided((1,), (1,)), "no as_strided. The nearest is unfold"),
         (lambda x: nn.Embedding(3, 2, max_norm=1.0), r"Embedding\(max_norm=\.\.\.\)"),
@@ -152,7 +186,7 @@ def test_einops_takes_its_tensors(device):
     ],
 )
 def test_what_is_unsupported_or_ambiguous_is_named(call, message):
-    with pytest.raises((AttributeError, TypeError), match=message):
+    with pytest.raises((AttributeError, TypeError, NotImplementedError), match=message):
         call(torch.zeros(2))
 
 

@@ -5,16 +5,18 @@ import enum
 import inspect
 from typing import Any
 
+import minidl as md
 from minidl import modules
+from minidl.autograd.modes import modes
 from minidl.autograd.observing import bind
 from minidl.modules import convolution, normalization
 from minidl.modules.stateless import layer_of
 from minidl.tensors import Tensor
-from minidl.tensors.elementwise import broadcast_to
+from minidl.tensors.tensor import is_tracked
 from minidl.torch._functions import implicit_axis
-from minidl.torch._spelling import adapted_class, exported, publish
+from minidl.torch._spelling import adapted, adapted_class, alias, exported, publish, refused
 from minidl.torch.nn import _module, functional, init, utils
-from minidl.torch.nn._losses import LOSSES
+from minidl.torch.nn._losses import LOSS_BASES, LOSSES
 
 __all__ = ["functional", "init", "utils"]
 
@@ -26,6 +28,7 @@ def _writing(kind: Any) -> Any:
     forward = functional.in_place(kind.forward, kind.__name__, layer=True)
 
     def __init__(self: Any, *args: Any, **named: Any) -> None:
+        args = tuple(int(one) if type(one) is bool else one for one in args)  # Programs do write `ELU(True)`.
         kind.__init__(self, *args, **named)
         self.inplace = bool(bind(kind.__init__, (self, *args), named).arguments["inplace"])
 
@@ -54,19 +57,54 @@ class Softmax2d(modules.Softmax):
         super().__init__(-3)
 
 
-class Bilinear(modules.Linear):
+class Bilinear(modules.Module):
     """x1ᵀ · weight[i] · x2 + bias[i] for each output i."""
 
     def __init__(
         self, in1_features: int, in2_features: int, out_features: int, bias: bool = True, **place: Any
     ) -> None:
-        super().__init__(in1_features, out_features, bias, **place)
-        self.in1_features, self.in2_features = in1_features, in2_features
-        self.weight = modules.Parameter(broadcast_to(self.weight.unsqueeze(2), (*self.weight.shape, in2_features)))
+        super().__init__()
+        self.in1_features, self.in2_features, self.out_features = in1_features, in2_features, out_features
+        self.weight = modules.Parameter(adapted(md.zeros)((out_features, in1_features, in2_features), **place))
+        self.bias = modules.Parameter(md.zeros_like(self.weight[:, 0, 0])) if bias else None
         self.reset_parameters()
 
-    def forward(self, x1: Tensor, x2: Tensor) -> Tensor:  # type: ignore[override]
+    def reset_parameters(self) -> None:
+        """Draw the weight and bias uniformly within ±1/√in1_features."""
+        for one in self.parameters():
+            md.modules.init.uniform_(one, -(self.in1_features**-0.5), self.in1_features**-0.5)
+
+    def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
         return functional.bilinear(x1, x2, self.weight, self.bias)
+
+
+class TransformerEncoder(modules.TransformerEncoder):
+    """In inference, PyTorch skips padding where it can and leaves zeros there, so this does too."""
+
+    def __init__(
+        self,
+        encoder_layer: Any,
+        num_layers: int,
+        norm: Any = None,
+        enable_nested_tensor: bool = True,
+        mask_check: bool = True,
+    ) -> None:
+        super().__init__(encoder_layer, num_layers, norm)
+        self.use_nested_tensor = enable_nested_tensor and _skips_padding(encoder_layer)
+
+    def _encoded(self, x: Tensor, mask: Tensor | None, padding: Tensor | None) -> Tensor:
+        inference = not (self.layers[0].training or is_tracked(x) or modes.autocast is not None)
+        if padding is None or mask is not None or x.ndim != 3 or not (inference and self.use_nested_tensor):
+            return x
+        padded = padding != 0
+        return md.masked_fill(x, (padded & (padded[:, :-1] <= padded[:, 1:]).all()).unsqueeze(-1), 0)
+
+
+def _skips_padding(layer: Any) -> bool:
+    if not isinstance(layer, md.modules.TransformerEncoderLayer) or layer.norm_first or layer.linear1.bias is None:
+        return False
+    name = getattr(layer.activation, "__name__", type(layer.activation).__name__).lower()
+    return layer.self_attn.batch_first and layer.self_attn.num_heads % 2 == 0 and name in ("relu", "gelu")
 
 
 class DataParallel(modules.Module):
@@ -88,7 +126,9 @@ _OWN = ("RBM", "Clip", "CosineLinear", "Penalty")
 _LAYERS = {name: one for name, one in exported(modules).items() if isinstance(one, type) and name not in _OWN}
 _LAYERS |= {name: _writing(one) for name, one in _LAYERS.items() if "inplace" in inspect.signature(one).parameters}
 _LAYERS |= {name: adapted_class(_LAYERS[name], __name__) for name in ("Embedding", "EmbeddingBag")}
-_LAYERS |= {one.__name__: one for one in (Softmax, LogSoftmax, Softmax2d, Bilinear, DataParallel)} | LOSSES
+_LAYERS |= {
+    one.__name__: one for one in (Softmax, LogSoftmax, Softmax2d, Bilinear, TransformerEncoder, DataParallel)
+} | LOSSES
 _LAYERS |= {
     name: layer_of(name, getattr(functional, function), inputs, __name__)
     for name, function, inputs in [
@@ -100,6 +140,8 @@ _LAYERS |= {
         ("PairwiseDistance", "pairwise_distance", 2),
     ]
 }
+_LAYERS |= (_SYNC := refused(__name__, "SyncBatchNorm"))
+_SYNC["SyncBatchNorm"].convert_sync_batchnorm = _SYNC["SyncBatchNorm"]  # Which raises alike.
 
 publish(__name__, **_LAYERS)
 publish(f"{__name__}.parameter", Parameter=modules.Parameter)
@@ -108,13 +150,17 @@ publish(
     SDPBackend=enum.Enum("SDPBackend", "MATH FLASH_ATTENTION EFFICIENT_ATTENTION CUDNN_ATTENTION"),
     sdpa_kernel=lambda backends, set_priority=False: contextlib.nullcontext(),
 )
-publish(f"{__name__}.parallel", DataParallel=DataParallel)
+publish(f"{__name__}.parallel", DataParallel=DataParallel, **refused(__name__, "DistributedDataParallel"))
+alias(f"{__name__}.parallel", "data_parallel distributed")
 publish(f"{__name__}.common_types", **{f"_size_{rank}_t": int | tuple[int, ...] for rank in (1, 2, 3, "any")})
 publish(f"{__name__}.modules", **_LAYERS)
 publish(f"{__name__}.modules.utils", _ntuple=_repeated, _single=_repeated(1), _pair=_repeated(2), _triple=_repeated(3))
-# Programs import layers, and their base classes, from the files in which PyTorch happens to define them.
-_BASES = {"_BatchNorm": normalization._BatchNorm, "_InstanceNorm": normalization._InstanceNorm}
-_BASES |= {"_ConvNd": convolution._Filters}  # type: ignore[dict-item]
-_FILES = "activation batchnorm container conv dropout instancenorm linear loss module normalization rnn transformer"
-for _file in _FILES.split():
-    publish(f"{__name__}.modules.{_file}", **_LAYERS, **_BASES)
+publish(
+    f"{__name__}.modules",
+    **LOSS_BASES,
+    _BatchNorm=normalization._BatchNorm,
+    _InstanceNorm=normalization._InstanceNorm,
+    _ConvNd=convolution._Filters,
+)
+alias(f"{__name__}.modules", "activation batchnorm container conv distance dropout flatten instancenorm linear loss")
+alias(f"{__name__}.modules", "module normalization padding pixelshuffle pooling rnn sparse transformer upsampling")

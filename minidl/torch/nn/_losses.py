@@ -8,12 +8,38 @@ from typing import Any
 import minidl as md
 from minidl import costs, functional
 from minidl.autograd.observing import outside_level
+from minidl.modules import Module
 from minidl.tensors import Tensor
 from minidl.torch._functions import broadcast_tensors
 
 LOSSES: dict[str, Any] = {}
 LOSS_FUNCTIONS: dict[str, Callable[..., Tensor]] = {}
 _REDUCING: dict[str, Any] = {"size_average": None, "reduce": None, "reduction": "mean"}
+
+
+def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    if size_average is None and reduce is None:
+        return reduction
+    return "none" if reduce is False else "sum" if size_average is False else "mean"
+
+
+class _Loss(Module):
+    """The base that programs give a loss of their own."""
+
+    def __init__(self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean") -> None:
+        super().__init__()
+        self.reduction = _reduction(size_average, reduce, reduction)
+
+
+class _WeightedLoss(_Loss):
+    """One with a `weight` for each class."""
+
+    def __init__(self, weight: Tensor | None = None, *args: Any, **named: Any) -> None:
+        super().__init__(*args, **named)
+        self.register_buffer("weight", weight)
+
+
+LOSS_BASES = {"_Loss": _Loss, "_WeightedLoss": _WeightedLoss}
 
 
 def _loss(name: str, function: str, base: Any, inputs: str = "input target", /, **defaults: Any) -> None:
@@ -26,9 +52,7 @@ def _loss(name: str, function: str, base: Any, inputs: str = "input target", /, 
 
     def __init__(*args: Any, **named: Any) -> None:
         given = defaults | of_class.bind(*args, **named).arguments
-        average, reduce = given.pop("size_average", None), given.pop("reduce", None)
-        if average is not None or reduce is not None:
-            given["reduction"] = "none" if reduce is False else "sum" if average is False else "mean"
+        given["reduction"] = _reduction(given.pop("size_average", None), given.pop("reduce", None), given["reduction"])
         base.__init__(**given)
 
     def call(*args: Any, **named: Any) -> Tensor:
@@ -36,9 +60,15 @@ def _loss(name: str, function: str, base: Any, inputs: str = "input target", /, 
         operands = [given.pop(one.name) for one in tensors]
         return LOSSES[name](**given)(*operands)
 
+    def __call__(self: Any, *args: Any, **named: Any) -> Tensor:
+        if type(self).forward is base.forward:  # Its arguments have minidl's names.
+            args += tuple(named.pop(one.name) for one in tensors[len(args) :] if one.name in named)
+        return base.__call__(self, *args, **named)
+
     vars(__init__)["__signature__"], vars(call)["__signature__"] = of_class, of_function
     call.__name__ = call.__qualname__ = function
-    LOSSES[name] = type(name, (base,), {"__init__": __init__, "__module__": "minidl.torch.nn", "__doc__": base.__doc__})
+    members = {"__init__": __init__, "__call__": __call__, "__module__": "minidl.torch.nn", "__doc__": base.__doc__}
+    LOSSES[name] = type(name, (base,), members)
     LOSS_FUNCTIONS[function] = call
 
 

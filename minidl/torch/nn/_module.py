@@ -1,15 +1,14 @@
 """Gives minidl's one Module, and its containers, PyTorch's methods."""
 
-import functools
-from collections.abc import Callable, Iterator
-from types import MappingProxyType
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from minidl import modules
-from minidl.modules import Module, Parameter, convolution
+from minidl.modules import Module, Parameter
 from minidl.torch._methods import conversion
 from minidl.torch._spelling import adapted, caller_spelling, extend
-from minidl.torch._types import CONVERSIONS
+from minidl.torch._types import CONVERSIONS, Mirror
 
 _RELEASED = dict(vars(Module))
 
@@ -32,8 +31,35 @@ def _with_prefix(name: str) -> Callable[..., Iterator[tuple[str, Any]]]:
     return named
 
 
-def _state_dict(module: Module, *, prefix: str = "") -> dict[str, Any]:
-    return {prefix + key: one for key, one in _RELEASED["state_dict"](module).items()}
+def _overriding(module: Module, name: str) -> Iterator[tuple[str, Any]]:
+    """The modules inside, with their prefixes, whose class has a method of its own under one of PyTorch's names."""
+    return (pair for pair in module._walk() if getattr(type(pair[1]), name, None) is not getattr(Module, name, None))
+
+
+def _state_dict(module: Module, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+    for name in ("get_extra_state", "_save_to_state_dict"):
+        for _, one in _overriding(module, name):
+            raise NotImplementedError(f"state_dict cannot call {one._path(name)}. Keep that state in a buffer.")
+    found = {} if destination is None else destination
+    for key, one in _RELEASED["state_dict"](module).items():
+        found[prefix + key] = _member(module, key) if keep_vars else one
+    return found
+
+
+def _adapted(module: Module, mapping: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Saved weights, after each `_load_from_state_dict` has renamed, added or dropped what it wants to."""
+    for prefix, one in _overriding(module, "_load_from_state_dict"):
+        mapping = dict(mapping)
+        one._load_from_state_dict(mapping, prefix, {"version": getattr(one, "_version", 1)}, True, [], [], [])
+    return mapping
+
+
+def _convert(module: Module, convert: Callable[..., Any]) -> Module:
+    """`_apply` is overridden to move the tensors that are neither parameters nor buffers."""
+    _RELEASED["_convert"](module, convert)
+    for _, one in _overriding(module, "_apply"):
+        one._apply(convert)
+    return module
 
 
 def _member(module: Module, target: str) -> Any:
@@ -47,10 +73,12 @@ def _refuse_hidden(module: Module, name: str, collection: Any, root: Module | No
         _RELEASED["_refuse_hidden"](module, name, collection, root)
 
 
-def _conv_forward(layer: Any, x: Any, weight: Any, bias: Any) -> Any:
-    if layer.padding_mode != "zeros":
-        raise NotImplementedError(f"_conv_forward cannot pad in {layer.padding_mode} mode. Call F.pad first.")
-    return type(layer)._function(x, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+def _mirror(members: Callable[[Module], Any], register: Callable[..., None]) -> property:
+    def write(module: Module, name: str, value: Any) -> Any:
+        (setattr if name in dict(members(module)) else register)(module, name, value)
+        return value
+
+    return property(lambda module: Mirror(members(module), partial(write, module), partial(delattr, module)))
 
 
 def install() -> None:
@@ -62,33 +90,22 @@ def install() -> None:
         "cuda": lambda module, device=None: _to(module, "cuda", device),
         **{name: _converting(CONVERSIONS[name]) for name in ("half", "bfloat16", "float", "double")},
         **{name: _with_prefix(name) for name in ("named_parameters", "named_buffers", "named_modules")},
-        "state_dict": adapted(_state_dict),
+        "state_dict": _state_dict,
+        "_adapted": _adapted,
+        "_load_from_state_dict": lambda module, *args, **named: None,
+        "_convert": _convert,
+        "_apply": lambda module, fn, recurse=True: _RELEASED["_convert"](module, fn),
         "load_state_dict": adapted(_RELEASED["load_state_dict"]),
         **dict.fromkeys(("get_parameter", "get_buffer"), _member),
         "register_module": Module.add_module,
         "register_backward_hook": Module.register_full_backward_hook,
         "compile": lambda module, *args, **named: None,
         "_get_name": lambda module: type(module).__name__,
-        "_modules": property(functools.partial(_Members, Module)),
-        "_parameters": property(functools.partial(_Members, Parameter)),
-        "_buffers": property(lambda module: MappingProxyType(dict(module._own_buffers()))),
+        "_modules": _mirror(lambda module: module._members(Module), Module.add_module),
+        "_parameters": _mirror(lambda module: module._members(Parameter), Module.register_parameter),
+        "_buffers": _mirror(Module._own_buffers, Module.register_buffer),
         "_refuse_hidden": _refuse_hidden,
     }
     extend(Module, members)
     extend(modules.ModuleList, {"__add__": lambda first, second: modules.ModuleList([*first, *second])})
     extend(modules.Sequential, {"__add__": lambda first, second: modules.Sequential(*first, *second)})
-    extend(convolution._Conv, {"_conv_forward": _conv_forward})
-
-
-class _Members(dict[str, Any]):
-    """A module's attributes of one kind. Setting an item sets the attribute."""
-
-    def __init__(self, kind: type, module: Module) -> None:
-        super().__init__(module._members(kind))
-        self._module = module
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        setattr(self._module, name, value)
-
-    def __delitem__(self, name: str) -> None:
-        delattr(self._module, name)

@@ -6,7 +6,8 @@ from typing import Any
 import minidl as md
 from minidl import modules
 from minidl.tensors import Tensor
-from minidl.torch._spelling import adapted, publish
+from minidl.torch._indexing import standing_in
+from minidl.torch._spelling import adapted, alias, publish
 
 
 def clip_grad_norm_(
@@ -38,6 +39,14 @@ def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
         vec = vec[one.size :]
 
 
+def spectral_norm(module: Any, name: str = "weight", *args: Any, **named: Any) -> Any:
+    """minidl's. Until the first call, a write to the weight reaches the parameter, so that it can be initialised."""
+    original = getattr(module, name, None)
+    modules.spectral_norm(module, name, *args, **named)
+    standing_in(getattr(module, name), lambda weight: original.detach().copy_(weight))  # type: ignore[union-attr]
+    return module
+
+
 def _nested(module: Any, *places: str, **settings: Any) -> Any:
     """Move the tensors of the norm that was last added to the keys that PyTorch's `parametrizations` gives them."""
     *earlier, hook = module._call_hooks
@@ -65,11 +74,18 @@ def _spectral_norm(module: Any, *args: Any, **named: Any) -> Any:
     return module
 
 
-_NORMS = {name: getattr(modules, name) for name in ("weight_norm", "remove_weight_norm", "spectral_norm")}
+_NORMS = {name: getattr(modules, name) for name in ("weight_norm", "remove_weight_norm")}
 _PACKING = ("pack_padded_sequence", "pack_sequence", "pad_packed_sequence", "pad_sequence")
 _FUNCTIONS = (clip_grad_norm_, clip_grad_value_, parameters_to_vector, vector_to_parameters)
 
-publish(__name__, **_NORMS, **{one.__name__: adapted(one) for one in _FUNCTIONS}, clip_grad_norm=clip_grad_norm_)
+publish(
+    __name__,
+    **_NORMS,
+    spectral_norm=spectral_norm,
+    **{one.__name__: adapted(one) for one in _FUNCTIONS},
+    clip_grad_norm=clip_grad_norm_,
+)
+alias(__name__, "clip_grad weight_norm spectral_norm")
 publish(f"{__name__}.parametrizations", weight_norm=_weight_norm, spectral_norm=_spectral_norm)
 publish(
     f"{__name__}.parametrize",

@@ -6,7 +6,7 @@ from typing import Any
 
 import minidl as md
 from minidl.torch._runtime import download
-from minidl.torch._spelling import publish
+from minidl.torch._spelling import publish, refused
 from minidl.torch.utils import data
 
 __all__ = ["data"]
@@ -32,4 +32,5 @@ def _checkpoint_sequential(functions: Iterable[Callable[[Any], Any]], segments: 
 
 publish(f"{__name__}.checkpoint", checkpoint=_checkpoint, checkpoint_sequential=_checkpoint_sequential)
 publish(f"{__name__}.model_zoo", load_url=download)
+publish(f"{__name__}.tensorboard", **refused(__name__, "SummaryWriter"))
 publish(__name__)

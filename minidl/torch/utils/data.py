@@ -11,7 +11,7 @@ import numpy as np
 
 import minidl as md
 from minidl.tensors import Tensor
-from minidl.torch._spelling import adapted, publish
+from minidl.torch._spelling import adapted, alias, publish, refused
 
 Item = TypeVar("Item")
 
@@ -236,6 +236,5 @@ class DataLoader(Generic[Item]):
 
 
 _NAMES = {name: one for name, one in globals().items() if getattr(one, "__module__", "") == __name__ and name != "Item"}
-publish(__name__, **_NAMES, get_worker_info=lambda: None)
-for _part in ("dataset", "sampler", "dataloader"):
-    publish(f"{__name__}.{_part}", **_NAMES)
+publish(__name__, **_NAMES, **refused(__name__, "DistributedSampler"), get_worker_info=lambda: None)
+alias(__name__, "dataset sampler dataloader distributed")
