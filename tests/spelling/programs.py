@@ -183,10 +183,11 @@ def initialising(x):
     return patches.weight, critic.weight_orig
 
 
-def padding(x):
+def padding(source):
     layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
-    model, x = filled(nn.TransformerEncoder(layer, 1, nn.LayerNorm(4)), x).eval(), x[:2, :12].reshape(2, 3, 4)
+    model, x = filled(nn.TransformerEncoder(layer, 1, nn.LayerNorm(4)), source).eval(), source[:2, :12].reshape(2, 3, 4)
     last, first = (torch.tensor([row, [0, 0, 0]]).bool() for row in ([0, 1, 1], [1, 0, 0]))
     tracked = model(x, src_key_padding_mask=last)
     with torch.no_grad():
-        return tracked, model(x, src_key_padding_mask=last), model(x, src_key_padding_mask=first)
+        whole = filled(nn.Transformer(4, 2, 1, 1, 8, 0.0, batch_first=True), source).eval()
+        return tracked, whole.encoder(x, None, last), *(model(x, src_key_padding_mask=one) for one in (last, first))

@@ -100,6 +100,12 @@ class TransformerEncoder(modules.TransformerEncoder):
         return md.masked_fill(x, (padded & (padded[:, :-1] <= padded[:, 1:]).all()).unsqueeze(-1), 0)
 
 
+class Transformer(modules.Transformer):
+    """Its encoder treats padding as PyTorch's does."""
+
+    _encoder_kind = TransformerEncoder
+
+
 def _skips_padding(layer: Any) -> bool:
     if not isinstance(layer, md.modules.TransformerEncoderLayer) or layer.norm_first or layer.linear1.bias is None:
         return False
@@ -126,9 +132,8 @@ _OWN = ("RBM", "Clip", "CosineLinear", "Penalty")
 _LAYERS = {name: one for name, one in exported(modules).items() if isinstance(one, type) and name not in _OWN}
 _LAYERS |= {name: _writing(one) for name, one in _LAYERS.items() if "inplace" in inspect.signature(one).parameters}
 _LAYERS |= {name: adapted_class(_LAYERS[name], __name__) for name in ("Embedding", "EmbeddingBag")}
-_LAYERS |= {
-    one.__name__: one for one in (Softmax, LogSoftmax, Softmax2d, Bilinear, TransformerEncoder, DataParallel)
-} | LOSSES
+_LAYERS |= {one.__name__: one for one in (Softmax, LogSoftmax, Softmax2d, Bilinear, DataParallel)} | LOSSES
+_LAYERS |= {one.__name__: one for one in (TransformerEncoder, Transformer)}
 _LAYERS |= {
     name: layer_of(name, getattr(functional, function), inputs, __name__)
     for name, function, inputs in [
