@@ -212,14 +212,13 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return _movedim(windows(_movedim(x, axis, -1), slides), -2, axis)
 
 
-@listed
-def _softmax(x: Tensor, dim: int | None = None, _stacklevel: int = 3) -> Tensor:
-    return functional.softmax(x, implicit_axis(x, dim))
+def _along_classes(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def along(x: Tensor, dim: int | None = None, _stacklevel: Any = 3, dtype: Any = None) -> Tensor:
+        dtype = _stacklevel if isinstance(_stacklevel, np.dtype) else dtype  # The method has its dtype there.
+        return function(x if dtype is None else x.astype(dtype), implicit_axis(x, dim))
 
-
-@listed
-def _log_softmax(x: Tensor, dim: int | None = None, _stacklevel: int = 3) -> Tensor:
-    return functional.log_softmax(x, implicit_axis(x, dim))
+    along.__name__ = along.__qualname__ = function.__name__
+    return along
 
 
 def implicit_axis(x: Tensor, dim: int | None) -> int:
@@ -236,8 +235,20 @@ def _product(name: str, *ranks: int) -> Callable[..., Tensor]:
     return product
 
 
-def _add_product(x: Tensor, first: Tensor, second: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+def _add_product(x: Tensor, *operands: Any, beta: float = 1, alpha: float = 1, mat1: Any = None) -> Tensor:
+    *factors, first, second = operands if mat1 is None else (mat1, *operands)
+    beta, alpha = (*factors, alpha)[:2] if factors else (beta, alpha)  # Older programs give them first.
     return alpha * (first @ second) + beta * x if beta else alpha * (first @ second)
+
+
+def _add_term(name: str) -> Callable[..., Tensor]:
+    formula = md.elementwise(special.FORMULAS[name])
+
+    def add_term(x: Tensor, tensor1: Any, tensor2: Any, last: Any = None, *, value: Any = 1) -> Tensor:
+        # Older programs give the value first.
+        return formula(x, tensor1, tensor2, value) if last is None else formula(x, tensor2, last, tensor1)
+
+    return add_term
 
 
 _SAME = """abs acos allclose atan2 bernoulli bincount broadcast_to cdist ceil chunk clip cos cosine_similarity cumsum
@@ -285,11 +296,13 @@ _SPELLED: dict[str, Callable[..., Any]] = {
     "numel": lambda x: math.prod(x.shape),
     "is_floating_point": lambda x: dtypes.is_float(x.dtype),
     "is_complex": lambda x: False,
+    "conj": lambda x: x,
 }
 _ALIASES = {"clamp": "clip", "absolute": "abs", "negative": "neg", "multiply": "mul", "divide": "div", "ger": "outer"}
 _ALIASES |= {"true_divide": "div", "subtract": "sub", "moveaxis": "movedim", "arccos": "acos", "arcsin": "asin"}
 _ALIASES |= {"arctan": "atan", "arctan2": "atan2", "greater": "gt", "less": "lt", "argwhere": "nonzero"}
 _ALIASES |= {"sgn": "sign", "swapdims": "transpose", "not_equal": "ne", "greater_equal": "ge", "less_equal": "le"}
+_ALIASES |= {"spmm": "mm"}
 
 for _name, _function in _SPELLED.items():
     _function.__name__ = _function.__qualname__ = _name
@@ -300,6 +313,8 @@ FUNCTIONS |= {name: getattr(operators, name) for name in ("bitwise_and", "bitwis
 FUNCTIONS |= {"bitwise_not": operators.invert, "remainder": operators.remainder, "relu": operators.relu}
 FUNCTIONS |= {"mm": _product("mm", 2, 2), "bmm": _product("bmm", 3, 3), "mv": _product("mv", 2, 1)}
 FUNCTIONS |= {"dot": _product("dot", 1, 1), "addmm": _add_product, "baddbmm": _add_product}
+FUNCTIONS |= {name: _add_term(name) for name in ("addcmul", "addcdiv")}
+FUNCTIONS |= {name: _along_classes(getattr(functional, name)) for name in ("softmax", "log_softmax")}
 FUNCTIONS |= {alias: FUNCTIONS[name] for alias, name in _ALIASES.items()}
 
 
