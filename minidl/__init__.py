@@ -88,7 +88,7 @@ if TYPE_CHECKING:
     from minidl import costs, data, distributed, functional, models, modules, onnx as onnx, optim, training
     from minidl.training import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Function",
