@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import warnings
+from typing import Any
 
 from minidl.backend import cuda
 from minidl.backend.core import dtypes
@@ -34,6 +35,13 @@ def _named(name: str) -> Device:
             raise ValueError(f"There is no device {name!r}. To change the dtype, use astype.")
         raise ValueError(f'There is no device {name!r}. Use "cpu", "cuda", or "cuda:1" for the second GPU.')
     return cuda.open_device(int(match[1] or 0))
+
+
+def _pickled(device: Device) -> tuple[Any, ...]:
+    return resolve, (device.name,)
+
+
+Device.__reduce__ = _pickled  # type: ignore[method-assign, assignment]  # There is one of each, so it is never copied.
 
 
 def _best() -> Device:

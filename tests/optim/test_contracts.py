@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 
 import numpy as np
 import pytest
@@ -270,3 +271,14 @@ def test_eager_steps_follow_whatever_changes_between_them(device):
                 change(weight, optimizer)
                 optimizer.step()
             np.testing.assert_array_equal(ours[0].numpy(), twin[0].numpy(), change.__name__)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))], ids=["copy", "pickle"])
+def test_a_copy_of_an_optimizer_with_its_weights_goes_on_alone(device, kind, copied):
+    optimizer = kind([weight := parameter()], lr=0.1)
+    train(optimizer, weight)
+    other_weight, other = copied((weight, optimizer))
+    train(optimizer, weight)
+    assert not np.array_equal(other_weight.numpy(), weight.numpy())
+    train(other, other_weight)
+    np.testing.assert_array_equal(other_weight.numpy(), weight.numpy())

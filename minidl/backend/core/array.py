@@ -52,6 +52,12 @@ class Array(View, Methods):
         device.status.raise_fault()
         return data.view(self.dtype).reshape(self.shape)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_host, (self.get(), self.buffer.device)
+
     def item(self) -> Any:
         """The only element, as a Python number."""
         if self.size != 1:
