@@ -26,7 +26,7 @@ def write_loops(
     for phase in range(kernel.passes.stages + 1) if schedule.parts > 1 else [None]:
         own = closing(kernel, schedule) if phase == len(kernel.passes.reductions) else schedule
         settings = kernel, aligned, numbers, static
-        writer = TileWriter(*settings, own.tile) if own.tile else Writer(*settings)
+        writer = TileWriter(*settings, own) if own.tile else Writer(*settings)
         found.append(_Launch(writer, own, phase, schedule.parts, saves_by_part(kernel, schedule)).loops())
     return found
 

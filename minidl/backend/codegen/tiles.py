@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from minidl.backend.codegen.loops import Access, For, If, Once, Value, constant
-from minidl.backend.codegen.schedule import index_slots, is_vectorised
+from minidl.backend.codegen.schedule import Schedule, index_slots, is_vectorised
 from minidl.backend.codegen.statements import Point, Writer
 from minidl.backend.core import dtypes, nodes
 from minidl.backend.core.kernel import Kernel
@@ -41,10 +41,11 @@ class TileWriter(Writer):
     """Never computes a value twice, and writes its statements in the order in which they are asked for."""
 
     def __init__(
-        self, kernel: Kernel, aligned: Sequence[bool], numbers: Mapping[int, float], static: bool, tile: Shape
+        self, kernel: Kernel, aligned: Sequence[bool], numbers: Mapping[int, float], static: bool, schedule: Schedule
     ) -> None:
         super().__init__(kernel, aligned, numbers, static)
-        self.fixed, self._tile = index_slots(kernel), tile
+        self.fixed = index_slots(kernel)
+        self._neighbours = (1,) * len(schedule.tile) if schedule.spaced else schedule.tile
         self._known: dict[Any, Value] = {}  # What is in scope, by its expression or by its node and what decides that.
         self._sums: dict[Value, _Sum] = {}
         self._walks: dict[tuple[Node, ...], list[Node]] = {}
@@ -134,7 +135,7 @@ class TileWriter(Writer):
         if slot is None or 1 not in slot.strides[:-1] or not slot.strides[-1]:
             return super()._value(point, node)
         axis, last = slot.strides.index(1), len(slot.strides) - 1
-        size = self._tile[axis]
+        size = self._neighbours[axis]
         whole = size.bit_count() == 1 and self.kernel.shape[axis] % size == 0
         if not whole or not is_vectorised(slot, self.aligned[node.detail], size, axis):
             return super()._value(point, node)

@@ -268,6 +268,7 @@ def pooling(scale):
 def turns(scale):
     compute(identity, array((3 * scale, 72, 40), "bfloat16").permute(0, 2, 1), like=(3, 2, 1))
     compute(affine, array((203 * scale, 44)), array((44, 203 * scale)).T, array((44,)))
+    compute(identity, array((33, 320 * scale), "bfloat16").T, like=(2, 1))
     x = array((48 * scale, 172))
     compute(lambda x, y: standardised(x + y, 2, 1), x, array((172, 48 * scale), seed=1).T, axis=(1,))
 

@@ -1,10 +1,12 @@
 """Generated CUDA, built as host C++ with sanitizers, gives what NumPy gives."""
 
 import functools
+import math
 import shutil
 
+import numpy as np
 import pytest
-from backend.codegen.cases import CASES, array, batches, convolve, reductions
+from backend.codegen.cases import CASES, affine, array, batches, convolve, reductions
 from backend.codegen.host import PROCESSORS, Host, one_source, programs_for
 from backend.codegen.trials import capture
 
@@ -14,6 +16,7 @@ from minidl.backend.core.compute import compute
 from minidl.backend.core.reductions import sum_of
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no g++")
+TYPES = ["bfloat16", "float32"]
 
 
 @functools.cache
@@ -48,6 +51,33 @@ def test_the_schedules_of_a_whole_gpu_and_the_tuners_alternatives_agree_with_num
     assert any(
         saves_by_part(one.kernels[0].kernel.collapsed, *one.schedules) and one.schedules[0].parts > 1 for one in trials
     )
+    Host([one for trial in trials for one in programs_for(trial, True)], tmp_path).run(trials, planned=True)
+
+
+@needs_compiler
+@pytest.mark.parametrize("seed", range(2))
+def test_every_schedule_of_maps_over_random_layouts_agrees_with_numpy(seed, tmp_path):
+    random = np.random.default_rng(seed)
+
+    def laid_out(shape, dtype):
+        order, margin = random.permutation(len(shape)), random.choice([0, 0, 2, 8])
+        sizes = [shape[axis] for axis in order]
+        whole = array((*sizes[:-1], sizes[-1] + margin), dtype, int(random.integers(9)))
+        return whole[..., : sizes[-1]].permute(np.argsort(order).tolist())
+
+    def case():
+        for _ in range(16):
+            sizes = random.choice([3, 10, 16, 33, 64], 2).tolist()
+            shape = tuple(random.permutation([*sizes, 40_000 // math.prod(sizes) // 8 * 8 + 8]).tolist())
+            shape, dtype = shape if random.integers(3) else (shape[0] * shape[1], shape[2]), TYPES[random.integers(2)]
+            gain = array(shape[-1:], dtype) if random.integers(2) else 2.0
+            compute(affine, laid_out(shape, dtype), gain, 1.0, out=[laid_out(shape, dtype)])
+
+    trials = [
+        trial._replace(schedules=(schedule,))
+        for trial in capture(case)
+        for schedule in dict.fromkeys(_guesses(trial.kernels[0].kernel.collapsed, alignment(trial.kernels[0]), 2))
+    ]
     Host([one for trial in trials for one in programs_for(trial, True)], tmp_path).run(trials, planned=True)
 
 
