@@ -12,7 +12,8 @@ from minidl.compiler.rewriting import copy_of, rebuilt
 from minidl.compiler.trace import Trace, Uses
 
 _UNIT = 8  # Elements.
-_WORTH_A_COPY = 128  # The products that each element must enter, if its copy is a kernel of its own.
+# The products that each element must enter, if its copy is a kernel of its own. Rows of even length gain less.
+_WORTH_A_COPY = (512, 128)
 _WORTH_A_LAUNCH = 2**26  # And the products in all.
 
 
@@ -24,7 +25,8 @@ def pad_rows(trace: Trace) -> None:
 
     def pays(view: View, work: int, neighbours: list[int]) -> bool:
         fuses = trace.is_temporary(view.buffer) and all(isinstance(trace.items[one], Launch) for one in neighbours)
-        return fuses or work >= max(_WORTH_A_LAUNCH, _WORTH_A_COPY * math.prod(view.shape))
+        odd = (max(view.element_strides[1:]) | view.offset) % 2
+        return fuses or work >= max(_WORTH_A_LAUNCH, _WORTH_A_COPY[odd] * math.prod(view.shape))
 
     for place, item in enumerate(trace.items):
         if not isinstance(item, Matmul) or item.inputs[0].dtype not in dtypes.HALVES:
