@@ -133,19 +133,19 @@ _worker = SimpleNamespace(ready=[])
 
 
 def _start(lock: str, barrier: Any) -> None:
-    md.set_device("cuda")
     _worker.card, _worker.barrier = Card(lock), barrier
 
 
 def _compile(found: dict[str, Any]) -> None:
     problem, step = problems()[found["number"]], None
+    md.set_device("cuda")
     with _noting_errors(found), with_minidl.tuning_alone(Case("sweep", "", "minidl"), _worker.card):
         step, holder = with_minidl_kernels(problem, "cuda")
         for _ in range(4):
             step()
         # Each operand is read and the result written; with gradients, as much again.
         found["bytes"] = 2 * (holder.size + sum(map(math.prod, problem.shapes))) * (1 + problem.trains)
-    md.empty_cache()
+        md.empty_cache()
     _worker.ready.append((found, step))
 
 
@@ -163,13 +163,16 @@ def _measure_ready(_: int) -> list[dict[str, Any]]:
     return [found for found, _ in ready]
 
 
-def _measure_minidl(shapes: list[dict[str, Any]], jobs: int) -> Iterator[list[dict[str, Any]]]:
+def _measure(numbers: list[int], jobs: int) -> Iterator[list[dict[str, Any]]]:
     context = multiprocessing.get_context("spawn")
     barrier = context.Barrier(jobs)
     with (
         tempfile.NamedTemporaryFile() as lock,
         ProcessPoolExecutor(jobs, context, _start, (lock.name, barrier)) as pool,
     ):
+        for _ in range(jobs):  # The processes import while PyTorch has the card.
+            pool.submit(int)
+        shapes = [*map(_measure_torch, numbers)]
         for start in range(0, len(shapes), _AT_ONCE):
             list(pool.map(_compile, shapes[start : start + _AT_ONCE]))
             yield from pool.map(_measure_ready, range(jobs))
@@ -191,10 +194,11 @@ def main() -> None:
     random.Random(0).shuffle(chosen)  # So that a run which is stopped has some of each family.
     torch.backends.cudnn.benchmark = True
     torch.cuda.set_stream(torch.cuda.Stream())
-    rate = round(2**30 / _graphed(partial(torch.Tensor.copy_, *torch.randn(2, 2**27, device="cuda"))))
+    source, target = torch.randn(2, 2**27, device="cuda")
+    rate = round(2**30 / _graphed(partial(torch.neg, source, out=target)))  # In a graph, a plain copy is slower.
     sweep = {"card": torch.cuda.get_device_name(), "commit": options.commit or results.commit(), "bytes_per_us": rate}
     found, profiles = {}, []
-    for measured in _measure_minidl([*map(_measure_torch, chosen)], options.jobs):
+    for measured in _measure(chosen, options.jobs):
         profiles += [f"{titles[one['number']]}\n{one.pop('profile')}\n" for one in measured if "profile" in one]
         found |= {one.pop("number"): one for one in measured}
         sweep["shapes"] = shapes = [found[number] for number in sorted(found)]
