@@ -43,7 +43,7 @@ def _wave_of(case: Case) -> Any:
     if case.untimed:
         return "untimed"
     if case.suite in CPU_SUITES:
-        return case.suite, case.variant
+        return case.suite, case.variant, case.contender == "minidl"
     if case.suite == "steps":
         return case.suite, case.contender == "minidl"
     return (case.suite, case.contender) if case.suite == "kernels" else case.suite

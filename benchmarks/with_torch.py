@@ -69,8 +69,11 @@ def prepare(case: Case, card: Card) -> tuple[Job, dict[str, Any]]:
     if case.suite == "kernels":
         torch.optim.SGD([torch.zeros(1)])  # The first one imports for seconds, so it is made before any turn.
     job = {"kernels": _kernel, "inference": _inference, "building": _building}.get(case.suite, training)(case)
-    if case.suite == "startup" or case.device == "cpu":
+    if case.suite == "startup":
         return job, first_steps(job, case)
+    if case.device == "cpu":
+        with card:  # Its threads spin while they wait for each other, so several processes at once hardly advance.
+            return job, first_steps(job, case)
     return warmed(case, job, card)
 
 
