@@ -50,7 +50,7 @@ def _setup(sheet: Sheet) -> str:
 def _headline(sheet: Sheet) -> str:
     means = tables.means(sheet)
     lines = [f"Whole training steps in bfloat16 beside PyTorch's fastest mode, on {sheet.origin()}.", means]
-    for name in ("cnn", "resnet50"):
+    for name in ("mlp", "resnet50"):
         ours, theirs = (
             [sheet.get("seconds", "startup", name, contender, caches) for caches in ("empty", "warm")]
             for contender in ("minidl", "torch-compile")
