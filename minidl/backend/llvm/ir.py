@@ -225,9 +225,9 @@ class Pointer:
     def _masked(self, name: str, value: Register) -> str:
         return f"@llvm.masked.{name}.{_suffix(value)}.{f'v{self.lanes}' * (self.lanes > 1)}p0"
 
-    def prefetch(self) -> None:
-        """Ask for this place's cache line. It need not exist."""
-        settings = [self.function.constant(number, int32) for number in (0, 3, 1)]  # Read, every level, data.
+    def prefetch(self, soon: bool = True) -> None:
+        """Ask for this place's cache line, which need not exist: into the first cache if `soon`, else the second."""
+        settings = [self.function.constant(number, int32) for number in (0, 2 + soon, 1)]  # Read, how near, data.
         self.function.call("@llvm.prefetch.p0", self, *settings, returns=None)
 
 

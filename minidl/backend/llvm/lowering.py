@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from minidl.backend.calls import Argsort, Attention, Convolution, Fused, Matmul, Scan
+from minidl.backend.calls import Argsort, Attention, Convolution, Fused, Matmul, Recurrence, Scan
 from minidl.backend.core import dtypes, layout
 from minidl.backend.core.call import Call, Work
 from minidl.backend.core.compute import identity
@@ -18,11 +18,11 @@ from minidl.backend.llvm.depthwise import depthwise_jobs, is_depthwise
 from minidl.backend.llvm.epilogues import as_matrix
 from minidl.backend.llvm.jobs import Job, Machine, temporary
 from minidl.backend.llvm.kernels import formula_jobs, kernel_jobs
-from minidl.backend.llvm.products import matmul_jobs
+from minidl.backend.llvm.products import Kept, matmul_jobs
 from minidl.backend.llvm.sorting import argsort_jobs, scan_jobs
 
 
-def jobs_for(work: Work, machine: Machine) -> Iterator[Job]:
+def jobs_for(work: Work, machine: Machine, kept: Kept | None = None) -> Iterator[Job]:
     """The jobs in order. Buffers in their words that are not the work's own are temporaries."""
     if isinstance(work, Launch):
         yield from kernel_jobs(work)
@@ -32,7 +32,7 @@ def jobs_for(work: Work, machine: Machine) -> Iterator[Job]:
     if isinstance(call, Matmul | Convolution) and call.inputs[0].dtype in dtypes.HALVES:
         yield from _in_float32(call, machine, fused)
     elif isinstance(call, Matmul):
-        yield from matmul_jobs(call, machine, fused)
+        yield from matmul_jobs(call, machine, fused, kept)
     elif isinstance(call, Convolution):
         yield from (depthwise_jobs if is_depthwise(call) else convolution_jobs)(call, machine, fused)
     elif isinstance(call, Attention):
@@ -44,8 +44,9 @@ def jobs_for(work: Work, machine: Machine) -> Iterator[Job]:
     elif isinstance(call, Scan):
         yield from scan_jobs(call)
     else:
+        kept = {} if isinstance(call, Recurrence) and call.length > 1 else None
         for simpler in lowered(call)[0]:
-            yield from jobs_for(simpler, machine)
+            yield from jobs_for(simpler, machine, kept)
 
 
 def can_fuse(fused: Fused) -> bool:

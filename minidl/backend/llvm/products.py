@@ -2,32 +2,35 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from minidl.backend.calls import Fused, Matmul
-from minidl.backend.core.dtypes import DType
 from minidl.backend.core.reductions import sum_of
 from minidl.backend.core.view import View
-from minidl.backend.llvm.epilogues import epilogue_for, run_epilogue
-from minidl.backend.llvm.ir import Variable, least, where
-from minidl.backend.llvm.jobs import Job, Machine, Task, evenly, pieces, temporary
+from minidl.backend.llvm.blocks import Words, fetching, multiply_block, pack_block
+from minidl.backend.llvm.epilogues import epilogue_for
+from minidl.backend.llvm.jobs import Job, Machine, evenly, pieces, temporary
 from minidl.backend.llvm.kernels import formula_jobs, kernel_jobs
 from minidl.backend.llvm.nests import LANES
-from minidl.backend.llvm.tiles import LOOK_AHEAD, multiply_thin, multiply_tile, pack_panels
+from minidl.backend.llvm.tiles import LOOK_AHEAD, multiply_thin, multiply_tile, pack_panels, pack_strips
 
 Axes: TypeAlias = tuple[tuple[int, int], ...]  # The sizes and strides of the axes that an index counts through.
+# Starts empty, and lets products of one shape with the same single matrix b pack it only once.
+Kept: TypeAlias = dict[str, Any]
 
 # The most columns of a task, and the elements of its panels and of its result, which share the second cache.
 # Processors with narrower vectors have less of that.
 _LIMITS = {True: (192, 192 * 384, 192 * 512), False: (128, 128 * 256, 128 * 256)}
-_PACK_CYCLES, _READ_CYCLES, _TASK_CYCLES = 0.4, 0.15, 1000  # For an element of b, for one of a, and for any task.
+_PACK_CYCLES, _READ_CYCLES, _TASK_CYCLES = 1.0, 0.15, 1000  # For an element of b, for one of a, and for any task.
 _STRAGGLING, _SHARING_CYCLES = 0.15, 4000  # The share of a task by which the last thread is late, and what more.
 _LEAST_TERMS, _MOST_PARTS = 512, 48  # Where tasks share a sum.
 _MOST_THIN_TERMS = 2**13  # A longer sum is more exact in blocks.
 _FEW_ROWS = 96  # Up to here, one task has all the rows that an epilogue sums, so no cut decides that order.
+_FEW_STRIPS = 4
+_STRIPS_BLOCK = 16, 512  # The strips and terms that a task copies.
 _ASSUMED_THREADS = 16  # Where the cuts decide the order of a sum.
 
 
@@ -70,7 +73,7 @@ def run_of(axes: Axes) -> int:
     return run
 
 
-def matmul_jobs(call: Matmul, machine: Machine, fused: Fused | None = None) -> Iterator[Job]:
+def matmul_jobs(call: Matmul, machine: Machine, fused: Fused | None = None, kept: Kept | None = None) -> Iterator[Job]:
     """For float32 and float64."""
     a, b, c = (
         Operand(view, view.element_strides[0], *(((view.shape[n], view.element_strides[n]),) for n in (1, 2)))
@@ -80,7 +83,7 @@ def matmul_jobs(call: Matmul, machine: Machine, fused: Fused | None = None) -> I
         yield thin
         yield from kernel_jobs(fused.work) if fused else ()
     else:
-        yield from product_jobs(machine, c.view.shape[0], a, b, c, call.bias, fused)
+        yield from product_jobs(machine, c.view.shape[0], a, b, c, call.bias, fused, kept)
     if call.sums is not None:
         sums = call.sums.restride((1, *call.sums.shape, 1), (0, *call.sums.element_strides, 0))
         yield from formula_jobs(sum_of, a.view, out=sums, axis=(0, 2))
@@ -110,6 +113,7 @@ def product_jobs(
     c: Operand,
     bias: View | None = None,
     fused: Fused | None = None,
+    kept: Kept | None = None,
 ) -> Iterator[Job]:
     """c = a @ b + bias, and the epilogue of `fused`. Along b's rows or its columns, whole vectors are neighbours."""
     rows, columns, terms = size_of(c.rows), size_of(c.columns), size_of(a.columns)
@@ -118,14 +122,13 @@ def product_jobs(
         tiles = batch * pieces(rows, 256) * pieces(columns, 128)
         parts = max(min(terms // _LEAST_TERMS, _MOST_PARTS // tiles), 1)
     if parts == 1 and run_of(c.columns) == columns:
-        yield from _tasks(machine, batch, terms, a, b, c, bias, fused)
+        yield from _tasks(machine, batch, terms, a, b, c, bias, fused, kept)
         return
     share = evenly(terms, pieces(terms, parts), LANES)
     sizes = [size for size, _ in (*c.rows, *c.columns)]
     partial = temporary(c.view, (pieces(terms, share), batch, *sizes))
-    yield from _tasks(
-        machine, batch, share, a, b, Operand(partial, rows * columns, ((rows, columns),), ((columns, 1),))
-    )
+    dense = Operand(partial, rows * columns, ((rows, columns),), ((columns, 1),))
+    yield from _tasks(machine, batch, share, a, b, dense, kept=kept)
     target = c.view.restride((1, batch, *sizes), (0, c.between, *(stride for _, stride in (*c.rows, *c.columns))))
     yield from formula_jobs(_total, partial, bias, out=target, axis=(0,))
     if fused:
@@ -173,6 +176,7 @@ def _tasks(
     c: Operand,
     bias: View | None = None,
     fused: Fused | None = None,
+    kept: Kept | None = None,
 ) -> Iterator[Job]:
     """Each `share` of the terms gives its own batch of results."""
     dtype, rows, columns, terms = c.view.dtype, size_of(c.rows), size_of(c.columns), size_of(a.columns)
@@ -186,96 +190,51 @@ def _tasks(
     down, across = _block(machine, batch * pieces(terms, share), (rows, columns, share), tile)
     down = evenly(rows, rows, height) if sums and rows <= _FEW_ROWS else down
     depth = evenly(share, panels // max(evenly(columns, most_columns), 128), LANES)
-    run = run_of(b.columns)
-    transposing = run < columns and run % lanes > 0
-    # The larger factor is the one that the caches do not hold.
-    fetched = columns if transposing and rows <= 2 * columns and run_of(a.columns) == terms else 0
-    last = (columns - 1) % width + 1
+    run, shape = run_of(b.columns), (batch, terms, rows, columns)
+    transposing, last = run < columns and run % lanes > 0, (columns - 1) % width + 1
+    if run_of(a.rows) == rows > height and columns > width:
+        a = yield from _in_strips(a, batch, height)
     tiles = [
         multiply_tile(dtype, lanes, count, pieces(size, lanes), size % lanes > 0)
         for count in (min(height, rows), rows % height or height)
         for size in (min(width, columns), last)
     ]
+    a_rows, a_terms, b_terms, b_columns = map(offsets, (a.rows, a.columns, b.rows, b.columns))
+    in_row = pieces(min(across, columns), width)
+    for_a = rows > _FEW_STRIPS * height  # Otherwise a is small, and every tile is needed to fetch b.
+    for_b = (in_row - for_a) * pieces(min(down, rows), height)
+    b_steps = (lanes, 1) if transposing else (1, lanes)
     epilogue = epilogue_for(fused, down, across)
-    c_rows = ((rows, epilogue.pitch),) if epilogue.pitch else c.rows
-    words = _Words(
-        *(a.view, a.between, offsets(a.rows), offsets(a.columns)),
-        *(b.view, b.between, offsets(b.rows), offsets(b.columns)),
-        *(c.view, c.between, offsets(c_rows), batch, 0 if bias is None else bias, epilogue.pitch),
-        *(depth, height, width, across, fetched, pack_panels(dtype, lanes, transposing), *tiles),
+    words = Words(
+        *(a.view, a.between, a_rows, a_terms, b.view, b.between, b_terms, b_columns),
+        *(c.view, c.between, offsets(((rows, epilogue.pitch),) if epilogue.pitch else c.rows), batch),
+        *(0 if bias is None else bias, epilogue.pitch, depth, height, width, across),
+        *fetching(a_rows[:height, None] + a_terms[:depth], dtype, for_a, depth),
+        *fetching(b_terms[: depth : b_steps[0], None] + b_columns[: across : b_steps[1]], dtype, for_b, depth),
+        *(not sums, pack_panels(dtype, lanes, transposing), *tiles),
     )
+    if kept is not None:
+        pitch = pieces(terms, LANES) * LANES
+        if not kept:
+            panels = temporary(b.view, (pieces(columns, across) * across, pitch))
+            block = 1, share, max(rows, 1), across
+            yield Job(pack_block(dtype), [*words, panels, pitch], shape, block, share * across * _PACK_CYCLES)
+            kept.update(b=panels, b_terms=offsets(((terms, across),)), b_columns=offsets(((columns, pitch),)), pack=0)
+            lines = fetching(np.arange(0, depth * across, lanes), dtype, for_b, depth)
+            kept.update(zip(("b_lines", "b_count", "b_pace"), lines))
+        words = words._replace(**kept)
     room = (depth + bool(epilogue.pitch) * down) * across * dtype.itemsize
     cycles = down * across * share / (2 * lanes) + epilogue.cycles
-    shape, block = (batch, terms, rows, columns), (1, share, down, across)
-    yield Job(_driver(dtype), [*words, *epilogue.words], shape, block, cycles, room)
+    yield Job(multiply_block(dtype), [*words, *epilogue.words], shape, (1, share, down, across), cycles, room)
     yield from epilogue.closing
 
 
-class _Words(NamedTuple):
-    a: Any
-    a_between: Any
-    a_rows: Any
-    a_terms: Any
-    b: Any
-    b_between: Any
-    b_terms: Any
-    b_columns: Any
-    c: Any
-    c_between: Any
-    c_rows: Any
-    batch: Any
-    bias: Any
-    pitch: Any  # Of the result in the room, if it is not stored.
-    depth: Any
-    height: Any
-    width: Any
-    across: Any
-    fetched: Any  # The columns of b that tiles fetch ahead, in place of a's rows: all of them, or none.
-    pack: Any
-    tile: Any
-    narrow_tile: Any
-    low_tile: Any
-    corner_tile: Any
-
-
-@functools.cache
-def _driver(dtype: DType) -> str:
-    task = Task()
-    words = task.named_words(_Words)
-    batch, terms, rows, columns = map(task.range, range(4))
-    a = words.a.pointer(dtype) + batch.start * words.a_between
-    b = words.b.pointer(dtype) + batch.start * words.b_between
-    panels = task.room.of(dtype)
-    stored = words.c.pointer(dtype) + (terms.number * words.batch + batch.start) * words.c_between
-    unstored = panels + (words.depth * words.across - rows.start * words.pitch - columns.start)
-    c = where(words.pitch > 0, unstored.address, stored.address).pointer(dtype)
-    with task.loop(terms.start, terms.stop, words.depth) as first:
-        depth, later = least(words.depth, terms.stop - first), first > terms.start
-        b_terms, b_columns = words.b_terms.pointer() + first, words.b_columns.pointer() + columns.start
-        sizes = columns.stop - columns.start, panels.address, words.width, words.width * words.depth
-        task.call(words.pack, b.address, b_terms.address, depth, b_columns.address, *sizes)
-        # b's next block has further terms, or else belongs to the task that this thread is likely to take next.
-        further = first + depth < terms.stop
-        next_b = b + where(further, depth, terms.start - first)
-        cursor = Variable(where(further, columns.start, columns.stop))
-        end = least(cursor.get() + words.across, words.fetched)
-        a_terms = (words.a_terms.pointer() + first).address
-        with task.loop(rows.start, rows.stop, words.height) as top:
-            low, a_rows = rows.stop - top < words.height, words.a_rows.pointer() + top
-            with task.loop(columns.start, columns.stop, words.width) as left:
-                count = columns.stop - left
-                tiles = where(low, words.corner_tile, words.narrow_tile), where(low, words.low_tile, words.tile)
-                bias = where(words.bias.equals(0), 0, (words.bias.pointer(dtype) + left).address)
-                of_b = next_b.address, (words.b_columns.pointer() + cursor.get()).address
-                of_a = a.address, (a_rows + 8).address
-                task.call(
-                    where(count < words.width, *tiles),
-                    *(a.address, a_rows.address, a_terms),
-                    *(depth, (panels + (left - columns.start) * words.depth).address),
-                    *((c + left).address, (words.c_rows.pointer() + top).address),
-                    *(where(later, (c + left).address, bias), later.to(count.dtype), count),
-                    *(where(cursor.get() < end, one, other) for one, other in zip(of_b, of_a)),
-                )
-                cursor.set(cursor.get() + 8)
-    run_epilogue(task, task.words + len(words), c.address, rows, columns)
-    return task.source()
+def _in_strips(a: Operand, batch: int, height: int) -> Generator[Job, None, Operand]:
+    """Give the job that copies a transposed a, and return the copy. In a itself each term is a cache line apart."""
+    rows, terms = size_of(a.rows), size_of(a.columns)
+    strips = temporary(a.view, (batch, pieces(rows, height), terms, height))
+    between, apart = strips.element_strides[:2]
+    block = 1, evenly(rows, _STRIPS_BLOCK[0] * height, height), evenly(terms, _STRIPS_BLOCK[1])
+    words = a.view, a.between, strips, between, offsets(a.columns), terms
+    yield Job(pack_strips(a.view.dtype, height), words, (batch, rows, terms), block, math.prod(block) * _PACK_CYCLES)
+    return Operand(strips, between, ((pieces(rows, height), apart), (height, 1)), ((terms, height),))

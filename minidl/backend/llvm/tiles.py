@@ -13,30 +13,35 @@ from minidl.backend.llvm.jobs import Task, pieces
 from minidl.backend.llvm.reductions import lane_total
 
 LOOK_AHEAD = 16  # How far past their ends the tables are read, to fetch elements before they are needed.
+_DEEP = 64  # With this many terms, the lines of c arrive before a tile stores them.
 _THIN_TILE = 4  # The lines of b that a thin product reads side by side.
 
 
 @functools.cache
 def multiply_tile(dtype: DType, lanes: int, rows: int, vectors: int, ragged: bool) -> str:
-    """(a, a's rows, a's terms, depth, panel, c, c's rows, addend, its scale, columns, ahead, its rows).
+    """(a, a's rows, a's terms, depth, panel, c, c's rows, addend, its scale, columns, ahead, lines, pace).
 
-    c = a @ panel + addend. Meanwhile it fetches eight rows of `ahead`, whose terms lie as a's do.
+    c = a @ panel + addend. Meanwhile it fetches what lies at the offsets `lines` from `ahead`, one in 2 ** pace terms.
     The addend may be 0 for none. Its rows are c's times its scale. Only a `ragged` tile has fewer columns than lanes.
     """
-    function = Function(12)
-    a, a_rows, a_terms, depth, panel, c, c_rows, addend, scale, columns, ahead, ahead_rows = function.arguments
+    function = Function(13)
+    a, a_rows, a_terms, depth, panel, c, c_rows, addend, scale, columns, ahead, lines, pace = function.arguments
     starts = [a.pointer(dtype) + a_rows.pointer()[row] for row in range(rows)]
     totals = [[Variable(function.constant(0, dtype, lanes)) for _ in range(vectors)] for _ in starts]
     targets = [c_rows.pointer()[row] for row in range(rows)]
+    with function.when(depth >= _DEEP):
+        for target in targets:
+            for vector in range(vectors):
+                (c.pointer(dtype) + target + vector * lanes).prefetch()
     with function.loop(0, depth) as term:
         offset, line = a_terms.pointer()[term], panel.pointer(dtype) + term * (vectors * lanes)
         factors = [(line + vector * lanes).load(lanes) for vector in range(vectors)]
-        if rows * vectors > 12:  # A smaller tile has no time to spare.
-            (ahead.pointer(dtype) + ahead_rows.pointer()[term & 7] + offset).prefetch()
         for start, row in zip(starts, totals):
             element = start[offset].spread(lanes)
             for total, factor in zip(row, factors):
                 total.set(multiply_add(element, factor, total.get()))
+        if rows * vectors > 12:  # A smaller tile has no time to spare. Any earlier, LLVM would spill registers.
+            (ahead.pointer(dtype) + lines.pointer()[term >> pace]).prefetch(soon=False)
     last = function.first_lanes(columns - (vectors - 1) * lanes, lanes) if ragged else None
     masks = [*[None] * (vectors - 1), last]
     with function.when(addend.differs(0)):
@@ -144,6 +149,26 @@ def pack_panels(dtype: DType, lanes: int, transposing: bool) -> str:
     with function.loop(0, slow, lanes) as outer, function.loop(0, fast, lanes) as inner:
         copy(*((inner, outer) if transposing else (outer, inner)))
     return function.source()
+
+
+@functools.cache
+def pack_strips(dtype: DType, height: int) -> str:
+    """A task that copies a block of a, whose rows are neighbours, into strips with `height` rows for each term.
+
+    The words are a, the stride between its matrices, its terms, the strips, the stride between theirs, and a's terms.
+    """
+    task = Task()
+    batch, rows, terms = task.range(0).start, task.range(1), task.range(2)
+    a, strips = (task.words[first].pointer(dtype) + batch * task.words[first + 1] for first in (0, 2))
+    a_terms, length = task.words[4].pointer(), task.words[5]
+    with task.loop(terms.start, terms.stop, LOOK_AHEAD) as first, task.loop(rows.start, rows.stop, height) as top:
+        for whole in (True, False):
+            with task.when(rows.stop - top >= height if whole else rows.stop - top < height):
+                mask = None if whole else task.first_lanes(rows.stop - top, height)
+                with task.loop(first, least(first + LOOK_AHEAD, terms.stop)) as term:
+                    (strips + (top * length + term * height)).store((a + top + a_terms[term]).load(height, mask))
+                    (a + top + a_terms[term + LOOK_AHEAD]).prefetch()
+    return task.source()
 
 
 def _transposed(lines: list[Register]) -> list[Register]:
