@@ -39,6 +39,8 @@ def whole(*shape):
         (1, 4, 96, 3, "sums", "float32"),
         (1, 3, 2, 77, "bias", "float32"),
         (1, 37, 41, 9, "sums", "float16"),
+        (3, 103, 70, 37, None, "float64"),
+        (1, 7, 131, 2100, "sums", "float32"),
     ],
 )
 def test_a_product_is_exact_on_integers_in_every_layout(batch, m, n, k, extra, dtype, each_processor):
@@ -57,7 +59,10 @@ def test_a_product_is_exact_on_integers_in_every_layout(batch, m, n, k, extra, d
 
 @pytest.mark.parametrize(
     ("processor", "lanes", "rows", "vectors"),
-    [("znver5", 16, 6, 4), ("sapphirerapids", 16, 6, 4), ("sapphirerapids", 16, 6, 3), ("haswell", 8, 6, 2)],
+    [
+        *((name, 16, 6, vectors) for name in ("znver5", "icelake-server", "sapphirerapids") for vectors in (4, 3)),
+        ("haswell", 8, 6, 2),
+    ],
 )
 def test_a_tiles_sums_stay_in_registers(processor, lanes, rows, vectors, monkeypatch):
     machine = Machine("x86_64-unknown-linux-gnu", processor, "")
@@ -65,6 +70,22 @@ def test_a_tiles_sums_stay_in_registers(processor, lanes, rows, vectors, monkeyp
     text = compiler.compile_source(multiply_tile(np.dtype("float32"), lanes, rows, vectors, False), machine)
     (loop,) = (block for block in re.split(r"^\.LBB", text, flags=re.MULTILINE) if "vfmadd" in block)
     assert loop.count("vfmadd") == rows * vectors and not re.search(r"mm.*rsp|rsp.*mm", loop)
+
+
+@pytest.mark.parametrize(
+    ("batch", "width", "dtype"), [(5, 19, "float32"), (130, 70, "float64"), (9, 530, "float32"), (2, 70, "float32")]
+)
+def test_a_recurrent_layer_follows_its_weights_from_call_to_call(batch, width, dtype, each_processor):
+    """They are packed once for all steps in time, in several blocks and with sums that tasks share."""
+    ours, theirs = nn.LSTM(3, width).astype(dtype), torch.nn.LSTM(3, width).double()
+    for scale in (1, -2):
+        ours.load_state_dict({name: scale * one.numpy() for name, one in theirs.state_dict().items()})
+        theirs.load_state_dict({name: scale * one for name, one in theirs.state_dict().items()})
+        x, y = md.tensor(whole(4, batch, 3), dtype, requires_grad=True), torch.tensor(whole(4, batch, 3)).double()
+        found, wanted = ours(x)[0], theirs(y.requires_grad_())[0]
+        found.sum().backward(), wanted.sum().backward()
+        for one, other in ((found, wanted), (x.grad, y.grad)):
+            np.testing.assert_allclose(one.detach().numpy(), other.detach(), 0, 1e-5 * other.abs().max().item())
 
 
 def convolutions():
@@ -192,6 +213,16 @@ def test_epilogues_of_few_rows_and_of_uncopied_windows_are_exact(batch, each_pro
     with mock.patch.object(choice, "mode", "numpy"):
         for one, exact in zip(found, step(*map(md.tensor, values)), strict=True):
             np.testing.assert_array_equal(one.numpy(), exact.numpy())
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(5, 17, 3), (203, 270, 40), (203, 270, 900), (610, 70, 400)])
+def test_an_epilogue_meets_each_strip_of_a_product_once(m, n, k, each_processor):
+    a, b, other = whole(k, m), whole(k, n), whole(m, n)
+    held = md.tensor(other)
+    step = md.compile(lambda a, b: md.cumsum(F.relu(a.T @ b) * held + held[:, :1], 0))
+    found = step(md.tensor(a), md.tensor(b)).numpy()
+    np.testing.assert_array_equal(found, (np.maximum(a.T @ b, 0) * other + other[:, :1]).cumsum(0))
+    assert "matmul + " in step.explain()
 
 
 def test_an_epilogue_sees_a_16_bit_product_rounded(natively):
