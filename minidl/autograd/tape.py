@@ -72,10 +72,6 @@ class Deferred:
         raise NotImplementedError
 
 
-def _settled(gradient: Any) -> Any:
-    return gradient.dense() if isinstance(gradient, Deferred) else gradient
-
-
 def backward(
     start: Edge,
     gradient: Any,
@@ -115,7 +111,8 @@ def backward(
             gradients, needed = [], []
             for number in range(len(entry.dtypes)):
                 result = (entry, number)
-                gradients.append(value := _settled(arrived.pop(result, None)))
+                value = arrived.pop(result, None)
+                gradients.append(value := value.dense() if isinstance(value, Deferred) else value)
                 if wanted and result in wanted and value is not None:
                     arrived[result] = value
             for edge in entry.inputs:
@@ -127,7 +124,7 @@ def backward(
             if entry.saved and not retain_graph:
                 entry.saved = None
                 entry.free()
-        return {edge: _settled(value) for edge, value in arrived.items()}
+        return {edge: value.dense() if isinstance(value, Deferred) else value for edge, value in arrived.items()}
 
 
 def now() -> int:

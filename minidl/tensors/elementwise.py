@@ -82,9 +82,9 @@ def _formula(
     A formula that reduces and then maps takes a kernel for each, and so do its gradients. With `fused` one kernel does
     both, which suits rows that are short and many.
     """
-    arrays = as_operands(tuple([operand._data if isinstance(operand, Tensor) else operand for operand in operands]))
+    arrays = as_operands([operand._data if isinstance(operand, Tensor) else operand for operand in operands])
     edges = edges_of(operands) if modes.taping else []
-    places = tuple(itertools.compress(range(len(edges)), edges))
+    places = tuple(itertools.compress(itertools.count(), edges))
     if not places and (fused or not axis):
         return constants(compute(formula, *arrays, axis=axis, out=out, shape=shape, like=like))
     plan = plan_for(formula, tuple(map(_kind, arrays)), axis, shape, places, fused)

@@ -5,7 +5,7 @@ from minidl.backend.core import copies, dtypes
 from minidl.backend.core.array import Array
 from minidl.backend.core.dtypes import DType
 from minidl.tensors.operation import Operation
-from minidl.tensors.tensor import Tensor
+from minidl.tensors.tensor import Tensor, edge_of
 
 
 def compute_dtype(dtype: DType) -> DType:
@@ -24,7 +24,12 @@ def as_factor(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype == dtype:
         return x
     if dtype in dtypes.HALVES and (x if x._base is None else x._base)._keeps_copy:
-        return _autocast(x, dtype)
+        if modes.hooks:
+            return _autocast(x, dtype)
+        copy = Tensor(copies.lowered(x._data, dtype))  # Its gradient goes on unchanged, so it needs no entry.
+        if modes.taping and (edge := edge_of(x)):
+            copy._edge, copy._requires_grad = edge, True
+        return copy
     return x.astype(dtype)
 
 

@@ -167,8 +167,8 @@ def test_bad_input_is_refused():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_gpus_loop_over_time_compiles(dtype, monkeypatch):
     pytest.importorskip("cuda.bindings.nvrtc")
-    calls = []
-    monkeypatch.setattr(devices.cpu, "restate", lambda call: calls.append(call))
+    calls, run = [], devices.cpu.run
+    monkeypatch.setattr(devices.cpu, "run", lambda works: calls.extend(works) or run(works))
     nn.LSTM(4, 100).astype(dtype)(md.ones((2, 3, 4), dtype), lengths=[1, 2, 2])[0].sum().backward()
     loops = [call for call in calls if isinstance(call, Recurrence)]
     assert len(loops) == 2

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from minidl.backend.calls.matmul import Matmul
+from minidl.backend.calls.matmul import UNIT, Matmul
 from minidl.backend.core import dtypes, layout
 from minidl.backend.core.call import Call
 from minidl.backend.core.compute import Position, Table, compute, identity, position, widened
@@ -91,16 +91,16 @@ class Convolution(Call):
             reaches.append(Position((x if backwards else y).shape[2:] + w.shape[2:], tuple(strides)))
         return [self.padding, self.stride if backwards else None, *reaches]
 
-    def multiply_patches(self, unit: int) -> None:
+    def multiply_patches(self) -> None:
         """Another lowering, for one group: a product with a matrix that has a row for each sample and place.
 
-        A row is its window, tap by tap with the channels fastest, and then zeros up to a multiple of `unit`.
+        A row is its window, tap by tap with the channels fastest, and then zeros up to a multiple of `UNIT`.
         """
         x, w, y = self.as_xwy(*self.operands)
         device, rank, taps = self.device, len(self.stride), w.shape[2:]
         count, columns = math.prod(y.shape) // w.shape[0], math.prod(w.shape[1:])
         pointwise = set(taps + self.stride) == {1} and not any(self.padding)  # Then the image is its own patches.
-        width = columns if pointwise else -(-columns // unit) * unit
+        width = columns if pointwise else -(-columns // UNIT) * UNIT
         outputs, weight = _matrix(y, count, w.shape[0]), _matrix(w, w.shape[0], columns)
         padded = weight if width == columns else device.empty((1, w.shape[0], width), w.dtype)
         if padded is not weight and self.role != "weight":

@@ -12,7 +12,7 @@ from minidl.backend.core.reductions import sum_of
 from minidl.backend.core.scalar import Scalar, TableSymbol
 from minidl.backend.core.view import View
 
-_UNIT = 8  # The 16-bit elements that tensor cores fetch together.
+UNIT = 8  # The 16-bit elements that tensor cores fetch together.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +51,10 @@ class Matmul(Call):
         sizes = (*a.shape[1:], c.shape[2])
         if a.dtype not in dtypes.HALVES or c.shape[0] > 1 or self.sums is not None or math.prod(sizes) < 2**28:
             return None
-        if any(max(view.element_strides[1:]) % _UNIT for view in (a, b, c)):
+        if any(max(view.element_strides[1:]) % UNIT for view in (a, b, c)):
             return None
         along_rows = {int(a.element_strides[2] == 1), 1 + (b.element_strides[2] == 1), 2}
-        return max((axis for axis in along_rows if sizes[axis] % _UNIT and sizes[axis] > _UNIT), default=None)
+        return max((axis for axis in along_rows if sizes[axis] % UNIT and sizes[axis] > UNIT), default=None)
 
     def peel(self) -> None:
         """Another lowering: the last few along the awkward axis go apart, and leave sizes that suit tensor cores."""
@@ -88,7 +88,7 @@ class Matmul(Call):
 def _cut(view: View, axis: int) -> tuple[View, View]:
     """The most whole units along an axis, and the rest."""
     before, size, after, strides = view.shape[:axis], view.shape[axis], view.shape[axis + 1 :], view.element_strides
-    most = size - size % _UNIT
+    most = size - size % UNIT
     rest = view.restride((*before, size - most, *after), strides, most * strides[axis])
     return view.restride((*before, most, *after), strides), rest
 

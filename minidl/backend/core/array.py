@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -118,11 +119,11 @@ def _bytes_of(array: Array) -> tuple[Any, int, int]:
     return array.buffer, *array.span()
 
 
-def as_operands(operands: tuple[Any, ...]) -> list[Any]:
+def as_operands(operands: Sequence[Any]) -> list[Any]:
     """What `compute` takes for users' operands: NumPy's scalars become numbers, and its arrays move to the device."""
     converted = list(operands)
     for place, operand in enumerate(operands):
-        if operand is None or type(operand) is float or isinstance(operand, View):
+        if isinstance(operand, View) or operand is None or type(operand) is float:
             continue
         if isinstance(operand, np.generic):
             operand = converted[place] = operand.item()

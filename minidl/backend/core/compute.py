@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from minidl.backend.core import dtypes, layout, nodes
@@ -49,7 +50,7 @@ def position(shape: Shape, *axes: int) -> Position:
 
 class _Recipe(NamedTuple):
     kernel: Kernel
-    sources: list[int]  # For each slot, its place among the operands followed by the outputs.
+    arguments: Callable[[list[Any]], Sequence[Any]]  # Picks the slots' from the operands followed by the outputs.
     fresh: list[tuple[int, tuple[Shape, DType, Shape, bool]]]  # The outputs to make: their places and layouts.
     single: bool
     narrowed: list[tuple[int, DType]]  # The places of Python integers that the kernel converts to a smaller type.
@@ -102,33 +103,32 @@ def describe(
     values: list[Any] = [*operands, *out]
     key: list[Any] = [formula, axis, shape, like, aliases, first]
     for place, operand in enumerate(values):
-        kind = type(operand)
-        if kind is float or kind is int:
-            key.append(kind)
-            continue
-        if kind is Table:
+        if not isinstance(operand, View):
+            kind = type(operand)
+            if kind is float or kind is int:
+                key.append(kind)
+                continue
+            if kind is not Table:
+                key += (kind, operand, type(operand.value)) if kind is Fixed else (kind, operand)
+                values[place] = 0
+                continue
             key += kind, operand.axes
             operand = values[place] = operand.view
-        if isinstance(operand, View):
-            if operand.buffer.device is not device:
-                device = operand.buffer.device if device is None else _refuse_devices(formula, device, operand)
-            key += operand.dtype, operand.shape, operand.element_strides, operand.weak
-        else:
-            key += (kind, operand, type(operand.value)) if kind is Fixed else (kind, operand)
-            values[place] = 0
+        if operand.buffer.device is not device:
+            device = operand.buffer.device if device is None else _refuse_devices(formula, device, operand)
+        key += operand.dtype, operand.shape, operand.element_strides, operand.weak
     assert device is not None, "a kernel with no array among its operands needs a device"
     recipe = _recipes.get(frozen := tuple(key))
     if recipe is None:
         if len(_recipes) >= _MOST_RECIPES:
             _recipes.clear()
         recipe = _recipes[frozen] = _trace(formula, operands, axis, out, shape, like, aliases)
-    kernel, sources, fresh, single, narrowed = recipe
+    kernel, arguments, fresh, single, narrowed = recipe
     for place, dtype in narrowed:
         dtypes.check_fits(values[place], dtype)
     for place, output in fresh:
         values[place : place + 1] = [device.empty(*output)]
-    work = Launch(kernel, [values[source] for source in sources])
-    return device, work, values[first] if single else tuple(values[first:])
+    return device, Launch(kernel, arguments(values)), values[first] if single else tuple(values[first:])
 
 
 def identity(x: Scalar) -> Scalar:
@@ -280,7 +280,8 @@ def _trace(
     loaded = [(node.args[0].detail, node.dtype) for node in casts if node.args[0].op == "load"]
     narrowed = [(sources[slot], dtype) for slot, dtype in loaded if slot in numbers]
     fresh = [(first + number, one) for number, one in enumerate(outputs) if number >= len(out) or out[number] is None]
-    return _Recipe(kernel, sources, fresh, single, narrowed)
+    arguments = operator.itemgetter(*sources) if len(sources) > 1 else lambda values: [values[one] for one in sources]
+    return _Recipe(kernel, arguments, fresh, single, narrowed)
 
 
 def _check_target(formula: Formula, target: Shape, result: Shape, whole: Shape) -> None:

@@ -103,9 +103,9 @@ class Device(ABC):
         """Devices of one kind answer `fuses` alike, so they share the plans on disk."""
         return type(self).__name__
 
-    def restate(self, call: Call) -> bool:
-        """Launch work that suits this device better than `call` does, if there is such. The passes see only that."""
-        return False
+    def restatement(self, call: Call) -> str | None:
+        """The name of a lowering that suits this device better than `call` does. The passes see only its work."""
+        return None
 
     def fuses(self, call: Any) -> bool:
         """Whether this device may gain from a `Fused` call, over its two parts."""
@@ -133,16 +133,17 @@ def launch(device: Device, *works: Work) -> None:
     """Run, or record, one call or several kernels that are independent of each other."""
     if severed.marks:
         severed.spread(works)
+    recorder = recording.current.recorder
     for work in works:
         if isinstance(work, Launch):  # Spelled out, because making the list of outputs takes longer than this.
             for slot in work.kernel.written:
                 work.arguments[slot].buffer.version += 1
-        elif device.restate(work):
+        elif recorder is not None and (lowering := device.restatement(work)):
+            getattr(work, lowering)()
             return
         else:
             for view in work.outputs:
                 view.buffer.version += 1
-    recorder = recording.current.recorder
     if recorder is None:
         device.run(works)
     else:

@@ -146,6 +146,11 @@ class Kernel:
         return [node for node in self.nodes if node.is_load and self.slots[node.detail].memory]
 
     @cached_property
+    def in_memory(self) -> Shape:
+        """The slots whose arguments are views."""
+        return tuple(number for number, slot in enumerate(self.slots) if slot.memory)
+
+    @cached_property
     def written(self) -> Shape:
         """The slots that are stored to."""
         return tuple(dict.fromkeys(store.slot for store in self.stores))

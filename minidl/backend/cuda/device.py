@@ -12,12 +12,13 @@ import pycuda.driver as cuda
 from cuda.bindings import driver
 
 from minidl.backend.calls import Convolution, Matmul
+from minidl.backend.calls.matmul import UNIT
 from minidl.backend.codegen import product
 from minidl.backend.core.call import Call, Work
 from minidl.backend.core.device import Device, Plan, Replay
 from minidl.backend.core.kernel import Launch
 from minidl.backend.core.status import Status
-from minidl.backend.core.view import Buffer, View
+from minidl.backend.core.view import Buffer
 from minidl.backend.cuda import plans
 from minidl.backend.cuda.array import GPUArray
 from minidl.backend.cuda.context import Context, checked
@@ -27,7 +28,7 @@ from minidl.backend.cuda.operations import VECTOR_BYTES
 from minidl.backend.cuda.selection import Selector
 from minidl.backend.cuda.uploads import Uploader
 
-_CHANNEL_GROUP, _WIDEST_PATCH = 8, 160
+_WIDEST_PATCH = 160
 _NARROW_GROUP = 16  # Inputs times outputs. Up to here, a generated kernel waits for memory more than it multiplies.
 
 
@@ -80,16 +81,14 @@ class CudaDevice(Device):
         given = []
         for work in kernels:
             key.append(work.kernel)
-            words: list[Any] = []
-            for word in work.arguments:
-                if isinstance(word, View):
-                    if word.buffer.memory is None:  # A null address would end all use of the GPU in this process.
-                        word.buffer.require_memory()
-                    word = word.buffer.address + word.offset * word.dtype.itemsize
-                    if word % VECTOR_BYTES:
-                        key.append(len(words))
-                words.append(word)
-            given.append(words)
+            given.append(words := [*work.arguments])
+            for place in work.kernel.in_memory:
+                view = words[place]
+                if view.buffer.memory is None:  # A null address would end all use of the GPU in this process.
+                    view.buffer.require_memory()
+                address = words[place] = view.address if view.offset else view.buffer.address
+                if address % VECTOR_BYTES:
+                    key.append(place)
         cache, context = kernels[0].kernel.cache, self.context
         with context:
             programs = cache.get(frozen := tuple(key))
@@ -104,29 +103,25 @@ class CudaDevice(Device):
     def _run_call(self, call: Call) -> None:
         addresses, context = [], self.context
         for view in call.operands:
-            view.buffer.require_memory()
-            addresses.append(view.address)
+            if view.buffer.memory is None:
+                view.buffer.require_memory()
+            addresses.append(view.address if view.offset else view.buffer.address)
         with context:
             operation = self.selector.for_call(call, tune=False)
             with context.lock:
                 scratch = self.pool.take(operation.scratch) if operation.scratch else None
                 operation.run(addresses, scratch.address if scratch else 0, context.stream)
 
-    def restate(self, call: Call) -> bool:
+    def restatement(self, call: Call) -> str | None:
         if not isinstance(call, Convolution):
-            return False
+            return None
         outputs, channels, *taps = call.as_xwy(*call.operands)[1].shape
         if call.groups > 1:
-            if narrow := channels * outputs // call.groups <= _NARROW_GROUP:
-                call.lower()
-            return narrow
+            return "lower" if channels * outputs // call.groups <= _NARROW_GROUP else None
         pointwise = {*taps, *call.stride} == {1} and not any(call.padding)
         # Tensor cores read 8 channels at a time. With fewer, patches are faster if narrow or apart.
         small = channels * math.prod(taps) <= _WIDEST_PATCH or all(map(operator.le, taps, call.stride))
-        if not pointwise and (channels >= _CHANNEL_GROUP or not small):
-            return False
-        call.multiply_patches(_CHANNEL_GROUP)
-        return True
+        return "multiply_patches" if pointwise or (channels < UNIT and small) else None
 
     def fuses(self, call: Any) -> bool:
         rectified = call.only_rectifies and isinstance(call.call, Matmul)

@@ -30,7 +30,7 @@ def candidates(context: Context, works: Sequence[Launch], indirect: Mapping[Buff
 
 def operands(works: Sequence[Launch]) -> list[tuple[View, bool]]:
     """Each operand, and whether it is written."""
-    slots = [(work, number) for work in works for number, slot in enumerate(work.kernel.slots) if slot.memory]
+    slots = [(work, number) for work in works for number in work.kernel.in_memory]
     return [(work.view_of(number), number in work.kernel.written) for work, number in slots]
 
 

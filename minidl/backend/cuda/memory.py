@@ -6,6 +6,7 @@ calls nothing in CUDA, which makes it safe in any thread, in a forked child and 
 
 from __future__ import annotations
 
+import functools
 import gc
 from collections import defaultdict
 
@@ -19,6 +20,12 @@ ALIGNMENT = 256
 def aligned(nbytes: int) -> int:
     """`nbytes` rounded up to the alignment of a buffer."""
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+@functools.lru_cache(maxsize=4096)
+def _shelf_size(nbytes: int) -> int:
+    """Sixteen sizes to each doubling: similar requests share a shelf, and at most a sixteenth is wasted."""
+    return (nbytes - 1 | (1 << nbytes.bit_length() - 5) - 1) + 1 if nbytes > 8192 else (nbytes | 511) + 1
 
 
 class Block:
@@ -44,8 +51,7 @@ class Pool:
 
     def take(self, nbytes: int) -> Block:
         """A block of at least `nbytes`. Raises MemoryError."""
-        # Sixteen sizes to each doubling: similar requests share a shelf, and at most a sixteenth is wasted.
-        size = (nbytes - 1 | (1 << nbytes.bit_length() - 5) - 1) + 1 if nbytes > 8192 else (nbytes | 511) + 1
+        size = _shelf_size(nbytes)
         shelf = self._shelves[size]
         try:
             address = shelf.pop()

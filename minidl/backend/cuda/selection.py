@@ -59,6 +59,8 @@ class Selector:
         return operation
 
     def _choose(self, call: Call, tune: bool) -> Operation:
+        if lowering := call.device.restatement(call):
+            return self._lowering(call, tune, lowering)
         offers = operations.offers(self._context, call, tune)
         if isinstance(call, Fused) and not call.only_rectifies:
             offers.insert(0, lambda: iter([Candidate("apart", partial(self._lowering, call, tune))]))
