@@ -59,7 +59,7 @@ class Selector:
         return operation
 
     def _choose(self, call: Call, tune: bool) -> Operation:
-        if lowering := call.device.restatement(call):
+        if not tune and (lowering := call.device.restatement(call)):  # A plan's calls were restated when recorded.
             return self._lowering(call, tune, lowering)
         offers = operations.offers(self._context, call, tune)
         if isinstance(call, Fused) and not call.only_rectifies:

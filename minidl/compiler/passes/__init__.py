@@ -8,6 +8,7 @@ from minidl.compiler.passes.hoist import hoist_collectives
 from minidl.compiler.passes.inline import inline_maps
 from minidl.compiler.passes.merge import merge_kernels
 from minidl.compiler.passes.pad import pad_rows
+from minidl.compiler.passes.picks import look_up_picks
 from minidl.compiler.passes.rename import rename_overwrites
 from minidl.compiler.passes.rounding import round_compared_products
 from minidl.compiler.passes.share import share_equal_work
@@ -34,6 +35,7 @@ PASSES = (
     merge_kernels,
     remove_dead_work,
     fuse_epilogues,
+    look_up_picks,
     hoist_collectives,
 )
 
