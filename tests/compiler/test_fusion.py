@@ -229,17 +229,18 @@ def test_a_weight_that_a_loop_shares_gets_its_gradient_from_one_product(device, 
     assert len(having("accumulate", lines)) <= 2
 
 
-def test_the_gradient_of_the_scores_takes_their_memory(device):
-    layer, labels = nn.Linear(8, 4001, bias=False), md.randint(0, 4001, (256,))
+@pytest.mark.parametrize(("rows", "classes"), [(256, 4001), (40, 2**17)])
+def test_the_gradient_of_the_scores_takes_their_memory(rows, classes, device):
+    layer, labels = nn.Linear(8, classes, bias=False), md.randint(0, classes, (rows,))
 
     def function(x):
         loss = costs.CrossEntropy()(layer(x), labels)
         return loss, md.grad(loss, layer.weight)
 
-    kernels(function, x := md.randn((256, 8)))
+    kernels(function, x := md.randn((rows, 8)))
     (compiled := md.compile(function))(x)
     planned, unshared = map(float, re.findall(r"([\d.]+) MiB", compiled.explain()))
-    assert (unshared - planned) * 2**20 > 0.99 * 256 * 4001 * 4
+    assert (unshared - planned) * 2**20 > 0.99 * rows * classes * 4
 
 
 @pytest.mark.parametrize("term", [lambda x: x.T @ x, lambda x: x.sum(0)], ids=["product", "sum"])

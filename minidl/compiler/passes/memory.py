@@ -13,6 +13,7 @@ from minidl.compiler.trace import Trace, reads, writes
 
 _ALIGNMENT = 256
 _SLACK_DISPATCHES, _SLACK_BYTES = 8, 2**24
+_LONG_ROW = 2**17
 
 
 class Arena(NamedTuple):
@@ -39,7 +40,18 @@ def plan_memory(trace: Trace, dispatches: Sequence[Sequence[Work]], scratch: Seq
                 users.setdefault(buffer, []).append(place)
     for buffer in trace.kept:
         users.setdefault(buffer, []).append(len(dispatches))
-    tenants = _tenants(dispatches, users)
+    # On a GPU, a second pass over very long rows takes a tenth longer in place. So that must save memory.
+    rereading = {place for place, (item, *_) in enumerate(dispatches) if _rereads_long_rows(item)}
+    tight = _arena(_tenants(dispatches, users, set()), users, len(dispatches))
+    apart = _arena(_tenants(dispatches, users, rereading), users, len(dispatches)) if rereading else tight
+    return apart if apart.nbytes <= tight.nbytes + _SLACK_BYTES else tight
+
+
+def _rereads_long_rows(item: Work) -> bool:
+    return isinstance(item, Launch) and item.kernel.inner_size >= _LONG_ROW and len(item.kernel.passes.reductions) > 1
+
+
+def _arena(tenants: list[_Tenant], users: dict[Buffer, list[int]], count: int) -> Arena:
     sizes = np.array([-(-one.buffers[0].nbytes // _ALIGNMENT) * _ALIGNMENT for one in tenants], np.int64)
     births, deaths = (np.array([one.users[end] for one in tenants], np.int64) for end in (0, -1))
     starts = _pack(sizes, births, deaths)
@@ -48,7 +60,7 @@ def plan_memory(trace: Trace, dispatches: Sequence[Sequence[Work]], scratch: Seq
     tight = (starts + sizes).max(initial=0)
     if (relaxed + sizes).max(initial=0) <= tight + max(_SLACK_BYTES, tight // 16):
         starts = relaxed
-    after: list[set[int]] = [set() for _ in range(len(dispatches) + 1)]
+    after: list[set[int]] = [set() for _ in range(count + 1)]
     for start, size, birth in zip(starts, sizes, births, strict=True):
         for earlier in np.flatnonzero((deaths < birth) & (starts < start + size) & (start < starts + sizes)):
             after[birth].update(tenants[earlier].users)
@@ -59,12 +71,12 @@ def plan_memory(trace: Trace, dispatches: Sequence[Sequence[Work]], scratch: Seq
     return Arena(int((starts + sizes).max(initial=0)), placed, after[:-1])
 
 
-def _tenants(dispatches: Sequence[Sequence[Work]], users: dict[Buffer, list[int]]) -> list[_Tenant]:
+def _tenants(dispatches: Sequence[Sequence[Work]], users: dict[Buffer, list[int]], apart: set[int]) -> list[_Tenant]:
     homes: dict[Buffer, _Tenant] = {}
     tenants = []
     for buffer, places in users.items():
         dispatch = dispatches[places[0]] if places[0] < len(dispatches) else ()
-        sources = _overwritable(dispatch[0], buffer) if len(dispatch) == 1 else []
+        sources = _overwritable(dispatch[0], buffer) if len(dispatch) == 1 and places[0] not in apart else []
         dying = [
             one for one in sources if one in homes and users[one][-1] == places[0] and homes[one].buffers[-1] is one
         ]
