@@ -66,17 +66,6 @@ class _Callbacks:
             self._named[name].load_state_dict(saved[name])
 
 
-def require_own_paths(checkpoint: Any, callbacks: Sequence[Any]) -> None:
-    """Raise if two parts of a run would write one file."""
-    writers: dict[Path, str] = {}
-    pairs = [(type(one).__name__, getattr(one, "path", None)) for one in callbacks if hasattr(one, "_writes_path")]
-    for name, path in [("The checkpoint", checkpoint), *pairs]:
-        if isinstance(path, str | os.PathLike):
-            if (place := Path(path).expanduser().resolve()) in writers:
-                raise ValueError(f"{writers[place]} and {name} would both write {path}. Give each its own path.")
-            writers[place] = name
-
-
 class Checkpoint:
     """An ordinary `md.save` file, whose `state` holds all the rest of a run."""
 

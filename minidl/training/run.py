@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,6 +42,9 @@ _FIRST_STRIDE = 16
 class Callback:
     """Define any of these methods. One that also has `state_dict` and `load_state_dict` is saved in checkpoints."""
 
+    _copies_logs = False  # If so it is called last, since it must see what the others add.
+    _writes_path = False  # If so no other part of the run may write the file at its `path`.
+
     def on_fit_start(self, trainer: Any) -> None:
         """Before the first step, and after a checkpoint is loaded."""
 
@@ -58,12 +63,24 @@ def _hooks(callbacks: Sequence[Any]) -> dict[str, list[Callable[..., None]]]:
     for one in callbacks:
         if isinstance(one, type) or not any(hasattr(one, name) for name in _HOOKS):
             raise TypeError(f"A callback is an object with one of the methods {', '.join(_HOOKS)}, but got {one!r}.")
-    callbacks = sorted(callbacks, key=lambda one: hasattr(one, "_copies_logs"))  # These must see what others add.
+    callbacks = sorted(callbacks, key=lambda one: getattr(one, "_copies_logs", False))
     methods = {name: [getattr(one, name) for one in callbacks if hasattr(one, name)] for name in _HOOKS}
     return {
         name: [one for one in found if getattr(one, "__func__", None) is not getattr(Callback, name)]
         for name, found in methods.items()
     }
+
+
+def require_own_paths(checkpoint: Any, callbacks: Sequence[Any]) -> None:
+    """Raise if two parts of a run would write one file."""
+    writers: dict[Path, str] = {}
+    writing = [one for one in callbacks if getattr(one, "_writes_path", False)]
+    pairs = [(type(one).__name__, getattr(one, "path", None)) for one in writing]
+    for name, path in [("The checkpoint", checkpoint), *pairs]:
+        if isinstance(path, str | os.PathLike):
+            if (place := Path(path).expanduser().resolve()) in writers:
+                raise ValueError(f"{writers[place]} and {name} would both write {path}. Give each its own path.")
+            writers[place] = name
 
 
 class Progress:

@@ -24,7 +24,7 @@ from minidl.functional.inputs import require_number
 from minidl.modules.module import Module
 from minidl.optim.groups import parameters_of
 from minidl.tensors.tensor import Tensor
-from minidl.training.checkpoints import Checkpoint, Position, require_own_paths
+from minidl.training.checkpoints import Checkpoint, Position
 from minidl.training.history import History
 from minidl.training.inputs import Batches, Inputs
 from minidl.training.judging import OfEmbeddings
@@ -32,7 +32,7 @@ from minidl.training.metrics import Mean, Tally, named_metrics
 from minidl.training.modes import in_mode, lock_of
 from minidl.training.objective import call, cost_of, modules_of, sharing_ranks
 from minidl.training.ranks import Ranks
-from minidl.training.run import Run
+from minidl.training.run import Run, require_own_paths
 from minidl.training.settings import Settings
 from minidl.training.steps import EvaluationSteps, TrainingSteps
 
