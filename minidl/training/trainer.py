@@ -33,7 +33,6 @@ from minidl.training.modes import in_mode, lock_of
 from minidl.training.objective import call, cost_of, modules_of, sharing_ranks
 from minidl.training.ranks import Ranks
 from minidl.training.run import Run, require_own_paths
-from minidl.training.settings import Settings
 from minidl.training.steps import EvaluationSteps, TrainingSteps
 
 _PRECISIONS = ("auto", "float32", "bfloat16", "float16")
@@ -205,11 +204,10 @@ class Trainer(recording.Watched):
             held_out.expect(fields)
         steps = self._steps_for(inputs, batches, held_out)
         self._position, self._batch_size, self._augment, self._fields = Position(), batch_size, augment, fields
-        functions = {"augment": augment, "sampler": sampler, "x": x if callable(x) else None}
-        settings = Settings(self, functions, callbacks)
         file = None
         if checkpoint is not None:
-            file = Checkpoint(checkpoint, self, self._position, steps.tally, callbacks, settings)
+            functions = {"augment": augment, "sampler": sampler, "x": x if callable(x) else None}
+            file = Checkpoint(checkpoint, self, self._position, steps.tally, callbacks, functions)
         evaluate = functools.partial(self._evaluate, inputs)
         self._run = Run(self, self._position, self._ranks, steps, batches, held_out, evaluate, file)
         try:
