@@ -24,11 +24,16 @@ _BLOCKS = 512  # A streamed window is read from this many places, so that sorted
 _ALWAYS_FITS = 2**28
 
 
+def whole_number(name: str, value: Any, least: int) -> int:
+    """`value`, which must be a whole number from `least` up."""
+    if not isinstance(value, numbers.Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, but is {value!r}.")
+    return int(value)
+
+
 def count_batches(samples: int, batch_size: int, drop_last: bool = False) -> int:
     """The batches in an epoch of `Trainer.fit`. A leftover of one sample joins the batch before it."""
-    if not isinstance(batch_size, numbers.Integral) or batch_size < 1:
-        raise ValueError(f"batch_size must be a whole number, 1 or more, but is {batch_size!r}.")
-    whole, left = divmod(samples, int(batch_size))
+    whole, left = divmod(samples, whole_number("batch_size", batch_size, 1))
     return whole + (not drop_last and left > min(whole, 1))
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from minidl.backend.core.random import random_state
-from minidl.data.batches import count_batches
+from minidl.data.batches import count_batches, whole_number
 
 
 class LengthBatches:
@@ -40,8 +39,7 @@ class LengthBatches:
         with_lengths: bool = False,
         shuffle: bool = True,
     ) -> None:
-        if not isinstance(multiple, numbers.Integral) or multiple < 1:
-            raise ValueError(f"multiple must be a whole number, 1 or more, but is {multiple!r}.")
+        multiple = whole_number("multiple", multiple, 1)
         self._x: _Sequences = _Sequences("x", x, padding, multiple)
         if y is not None and len(y) != len(x):
             raise ValueError(f"x has {len(x)} sequences but y has {len(y)} targets. Give one for each.")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import numbers
 import os
 import threading
 import warnings
@@ -17,6 +16,7 @@ import numpy as np
 from minidl import costs, optim
 from minidl.autograd.modes import no_grad
 from minidl.backend.core import dtypes, recording
+from minidl.data.batches import whole_number
 from minidl.data.lengths import LengthBatches
 from minidl.data.parts import Parts, each
 from minidl.distributed import Group
@@ -102,7 +102,7 @@ class Trainer(recording.Watched):
             require_number("Trainer", "max_grad_norm", max_grad_norm, float(np.finfo(dtypes.float32).tiny))
         self.model, self.cost, self.optimizer, self.precision = model, cost, optimizer, str(precision)
         self.scheduler, self.schedule_every, self.schedule_monitor = scheduler, schedule_every, schedule_monitor
-        self.max_grad_norm, self.accumulate = max_grad_norm, _count("accumulate", accumulate, 1)
+        self.max_grad_norm, self.accumulate = max_grad_norm, whole_number("accumulate", accumulate, 1)
         self.scaler = optim.LossScaler(enabled=self.precision == "float16")
         self._metrics, self._ranks, self._compiles = named_metrics(metrics), Ranks(group), compile
         self._check_schedule()
@@ -188,7 +188,7 @@ class Trainer(recording.Watched):
         Raises:
             FloatingPointError: If the loss, a gradient or a weight becomes NaN or infinite.
         """
-        epochs = _count("epochs", epochs, 0)
+        epochs = whole_number("epochs", epochs, 0)
         callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
         if self._run is not None:
             raise RuntimeError("This Trainer is already in fit. A callback may call evaluate, predict and stop.")
@@ -342,10 +342,3 @@ def _joined(outputs: Sequence[np.ndarray]) -> np.ndarray:
             "Pad all sequences to one length, or predict a batch at a time."
         )
     return np.concatenate(outputs)
-
-
-def _count(name: str, value: Any, least: int) -> int:
-    """`value`, which must be a whole number from `least` up."""
-    if not isinstance(value, numbers.Integral) or value < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more, but is {value!r}.")
-    return int(value)
