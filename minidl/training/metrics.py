@@ -123,16 +123,15 @@ class Mean:
             weights = counted.sum()
         elif counted is not None and terms.ndim and terms.size == counted.size:
             weights = counted.reshape(terms.shape) if weights is None else weights * counted.reshape(terms.shape)
+        totals = _totals_of(self)
         if reports and reports[-1].loss is terms and reports[-1].cost.reduction == "mean":
-            _totals_of(self).add(terms.data, reports[-1].divisor, is_mean=True)
+            totals.add(terms.data, reports[-1].divisor, is_mean=True)
         elif not terms.ndim:
-            _totals_of(self).add(
-                terms.data, first(prediction).shape[0] if weights is None else weights.data, is_mean=True
-            )
+            totals.add(terms.data, first(prediction).shape[0] if weights is None else weights.data, is_mean=True)
         elif terms.size:
             operands = (terms.data, None if weights is None else weights.data)
             total, *count = compute(_sums, *operands, axis=tuple(range(terms.ndim)))
-            _totals_of(self).add(total, count[0] if count else terms.size, is_mean=False)
+            totals.add(total, count[0] if count else terms.size, is_mean=False)
 
     def compute(self) -> float:
         """The mean since `reset`, or NaN if there were no terms. Waits for the device."""

@@ -22,8 +22,8 @@ from minidl.modules.module import Module
 from minidl.tensors.tensor import Tensor
 from minidl.training.modes import in_mode
 
-shown: ContextVar[list[tuple[Any, Any]]] = ContextVar("shown")  # What `Trainer.loss` gave its cost.
-_weighting: ContextVar[tuple[Weighting | None, list[Any]]] = ContextVar("weighting")  # And the divisors that it led to.
+# The batch's weighting, the pairs that `Trainer.loss` gave its cost, and the divisors that the weighting led to.
+_measuring: ContextVar[tuple[Weighting | None, list[tuple[Any, Any]], list[Any]]] = ContextVar("measuring")
 
 
 class Learner(Protocol):
@@ -89,8 +89,8 @@ def call(model: Module, x: Any) -> Any:
 
 def cost_of(cost: Any, prediction: Any, y: Any) -> Tensor:
     """A prediction's cost, with the weights of the batch that `measure` was given."""
-    shown.get([]).append((prediction, y))
-    weighting, divisors = _weighting.get((None, []))
+    weighting, pairs, divisors = _measuring.get((None, [], []))
+    pairs.append((prediction, y))
     if weighting is None:
         return judged(cost, prediction, y)
     loss, divisor = weighted_loss(cost, prediction, y, weighting)
@@ -102,13 +102,12 @@ def measure(learner: Learner, x: Any, y: Any, weighting: Weighting | None, needs
     """Run `learner.loss` in its precision."""
     pairs: list[tuple[Any, Any]] = []
     divisors: list[Any] = []
-    token, other = shown.set(pairs), _weighting.set((weighting, divisors))
+    token = _measuring.set((weighting, pairs, divisors))
     try:
         with autocast(learner.precision), listening() as reports, gathering() as loose:
             loss = learner.loss(x, y)
     finally:
-        shown.reset(token)
-        _weighting.reset(other)
+        _measuring.reset(token)
     if weighting is not None and not divisors:
         raise ValueError("sample_weight, mixup and cutmix act in Trainer.loss, so call super().loss(x, y) in your own.")
     if not isinstance(loss, Tensor) or loss.size != 1:

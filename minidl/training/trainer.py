@@ -306,11 +306,11 @@ class Trainer(recording.Watched):
             )
         if getattr(scheduler, "optimizer", self.optimizer) is not self.optimizer:
             raise ValueError("The scheduler belongs to another optimizer than the Trainer's. Make it from that one.")
-        if isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau) and every != "epoch":
-            raise ValueError('ReduceLROnPlateau judges the loss of an epoch, so it needs schedule_every="epoch".')
         if not isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau):
             if self.schedule_monitor is not None:
                 raise ValueError("schedule_monitor names what ReduceLROnPlateau watches, but the scheduler is not one.")
+        elif every != "epoch":
+            raise ValueError('ReduceLROnPlateau judges the loss of an epoch, so it needs schedule_every="epoch".')
         elif scheduler.mode == "max" and self.schedule_monitor is None:
             raise ValueError(
                 'ReduceLROnPlateau(mode="max") would be given the loss, which falls. '
