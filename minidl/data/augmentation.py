@@ -52,7 +52,7 @@ def _augment(
     value = images[row, channel, source_y, source_x].astype(gain.dtype) * gain + offset
     if cutout:
         top, left = hole_y - cutout // 2, hole_x - cutout // 2
-        value = where((y >= top) & (y < top + cutout) & (x >= left) & (x < left + cutout), 0, value)
+        value = where(warps.within(y, x, top, left, top + cutout, left + cutout), 0, value)
     return value.astype(dtype)
 
 
@@ -69,10 +69,7 @@ def gather(samples: Array, rows: Array | None, dtype: DType, gain: Any = None, o
 
 
 def _strides(shape: layout.Shape) -> layout.Shape:
-    if len(shape) != 4:
-        return layout.dense_strides(shape)
-    _, channels, height, width = shape
-    return channels * height * width, 1, width * channels, channels
+    return layout.channels_last(shape) if len(shape) == 4 else layout.dense_strides(shape)
 
 
 @functools.cache

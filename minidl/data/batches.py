@@ -81,8 +81,8 @@ class ArrayBatches:
     def open_window(self, spare: Window | None) -> Window:
         """The window that `shuffled` fills: `spare` if it fits, so that steps recorded for that one still serve."""
         rows = self.samples if self._whole else (self._per_window + 1) * self._size
-        reused = spare is not None and spare.fits(self._device, self.columns, rows)
-        self._window = spare if spare is not None and reused else Window(self._device, self.columns, rows)
+        wanted = self._device, self.columns, rows
+        self._window = spare if spare is not None and spare.fits(*wanted) else Window(*wanted)
         if self._whole:
             self._window.fill(self.columns, range(self.samples))
         return self._window

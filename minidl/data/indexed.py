@@ -92,7 +92,7 @@ class IndexedBatches(IterableBatches):
         members = sample if isinstance(sample, tuple) else (sample,)
         if len(members) not in (1, 2):
             raise ValueError(f"A sample is x or (x, y) but number {row} has {len(members)} members. Use ((a, b), y).")
-        return parts_of(members[0], members[1] if members[1:] else None, single=True)
+        return parts_of(*members, single=True)
 
     def _stacked(self, rows: np.ndarray) -> dict[str, Any]:
         samples = [self._sample(row) for row in rows.tolist()]

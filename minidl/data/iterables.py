@@ -70,8 +70,7 @@ class IterableBatches:
                 "An iterable must give whole batches, but this one gives single samples. "
                 "Stack them into batches, or pass all inputs as x and all targets as y."
             )
-        x, y = (*members, None)[:2]
-        parts = {name: self._tensor(name, values) for name, values in parts_of(x, y).items()}
+        parts = {name: self._tensor(name, values) for name, values in parts_of(*members).items()}
         common_length(parts)
         return parts
 

@@ -15,7 +15,7 @@ _TARGETS = ("y", "label", "labels", "target", "targets")
 _TUPLES = "A tuple stands for several arrays, so pass samples as a list or an array."
 
 
-def parts_of(x: Any, y: Any = None, weights: Any = None, single: bool = False) -> dict[str, Any]:
+def parts_of(x: Any, y: Any = None, weights: Any = None, *, single: bool = False) -> dict[str, Any]:
     """The arrays in `x` and `y`, each an array, a tuple or dict of them or None, by the names that messages use.
 
     A dict `x` may hold the target and the weights too. With `single` they are one sample's, so numbers are welcome.

@@ -146,11 +146,12 @@ def _pixel(
     if not how.cutout:
         return value
     return where(
-        _within(y, x, drawn.hole_y, drawn.hole_x, drawn.hole_y + how.cutout, drawn.hole_x + how.cutout), 0, value
+        within(y, x, drawn.hole_y, drawn.hole_x, drawn.hole_y + how.cutout, drawn.hole_x + how.cutout), 0, value
     )
 
 
-def _within(y: Scalar, x: Scalar, top: Scalar, left: Scalar, bottom: Scalar, right: Scalar) -> Scalar:
+def within(y: Scalar, x: Scalar, top: Scalar, left: Scalar, bottom: Scalar, right: Scalar) -> Scalar:
+    """Whether a pixel is inside a box."""
     return (y >= top) & (y < bottom) & (x >= left) & (x < right)
 
 
@@ -161,6 +162,6 @@ def warp(images: TableSymbol, gain: Scalar, offset: Scalar, how: Settings, dtype
     value = _pixel(images, place, gain, offset, how, *own)
     if partner:
         drawn, other = Choices(*own[2:]), _pixel(images, place, gain, offset, how, *partner)
-        boxed = _within(place[1], place[2], drawn.top, drawn.left, drawn.bottom, drawn.right)
+        boxed = within(place[1], place[2], drawn.top, drawn.left, drawn.bottom, drawn.right)
         value = where(boxed, other, value * drawn.blend + other * (1 - drawn.blend))
     return value.astype(dtype)
