@@ -1,12 +1,17 @@
 """Arrays on their way into a file and out of one, whatever its format."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidl.backend.core.dtypes import bfloat16
+
+# The names that lead from the root to a group, such as ("state", "schedule").
+Location = tuple[str, ...]
+Groups = Mapping[Location, Mapping[str, Any]]
+MODEL = ("model",)
 
 
 class Stored(NamedTuple):

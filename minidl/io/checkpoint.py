@@ -13,12 +13,11 @@ import numpy as np
 
 from minidl.distributed import replicas
 from minidl.io import sharing, trees
-from minidl.io.arrays import Stored
+from minidl.io.arrays import MODEL, Location, Stored
 from minidl.io.atomic import write_atomically
 from minidl.modules.loading import missing_from
 
 _MAX_BYTES = 4 * 2**30
-_MODEL = ("model",)
 _NAMES_LISTED = 20
 _OTHER_FORMATS = (".npz", ".npy", ".json", ".pb", ".tflite", ".keras", ".gguf", ".mlmodel", ".engine", ".ort")
 
@@ -55,7 +54,7 @@ def save(path: FilePath, model: Any, optimizer: Any = None, state: Mapping[str, 
     for name in weights:
         if not isinstance(name, str):
             raise TypeError(f"The names of a model's tensors must be strings, but one is {name!r}.")
-    groups: dict[tuple[str, ...], Mapping[str, Any]] = {_MODEL: weights}
+    groups: dict[Location, Mapping[str, Any]] = {MODEL: weights}
     for location, owner in _owners(optimizer, state).items():
         groups[location] = trees.flatten(owner.state_dict(), _describe(location))
     sharing.save_once(path, groups, lambda whole: write_atomically(path, _format(path).serialize(whole)))
@@ -110,17 +109,17 @@ def load(
     owners = _owners(optimizer, state)
     expected = None if model is None else _stateful(model, "model").state_dict()
     with _format(path).open_file(path) as file:
-        stored = {location: file.arrays(location) for location in (_MODEL, *owners)}
+        stored = {location: file.arrays(location) for location in (MODEL, *owners)}
         absent = [_describe(location) for location, arrays in stored.items() if arrays is None]
         if absent:
             raise ValueError(f"{path} holds no {' and no '.join(absent)}. Load only what was saved in it.")
         if expected is None:
             _check_size(path, [array for arrays in stored.values() for array in arrays.values()], max_bytes)
         else:
-            stored[_MODEL] = _match(path, getattr(model, "_adapted", dict)(stored[_MODEL]), expected, strict)
+            stored[MODEL] = _match(path, getattr(model, "_adapted", dict)(stored[MODEL]), expected, strict)
         weights = {
             name: sharing.own_part(array, (expected or {}).get(name), f"{name!r} in {path}")
-            for name, array in stored[_MODEL].items()
+            for name, array in stored[MODEL].items()
         }
         saved = {
             where: trees.unflatten(stored[where], f"{_describe(where)} in {path}", sharing.layout_of(owner))
@@ -194,17 +193,17 @@ class _Attributes:
         vars(self._owner).update(saved)
 
 
-def _owners(optimizer: Any, state: Mapping[str, Any] | None) -> dict[tuple[str, ...], Any]:
+def _owners(optimizer: Any, state: Mapping[str, Any] | None) -> dict[Location, Any]:
     """Everything but the model, by its place in the file."""
     if state is not None and not (isinstance(state, Mapping) and all(isinstance(name, str) for name in state)):
         raise TypeError(f'state must map names to objects, as in state={{"schedule": schedule}}, but is {state!r}.')
-    owners: dict[tuple[str, ...], Any] = {} if optimizer is None else {("optimizer",): optimizer}
+    owners: dict[Location, Any] = {} if optimizer is None else {("optimizer",): optimizer}
     for name, owner in (state or {}).items():
         owners["state", name] = _Attributes(owner) if type(owner) is SimpleNamespace else owner
     return {location: _stateful(owner, _describe(location)) for location, owner in owners.items()}
 
 
-def _describe(location: tuple[str, ...]) -> str:
+def _describe(location: Location) -> str:
     return location[0] + "".join(f"[{name!r}]" for name in location[1:])
 
 

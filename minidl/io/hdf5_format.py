@@ -4,8 +4,8 @@ import io
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -14,16 +14,13 @@ import h5py
 import numpy as np
 
 from minidl.backend.core.dtypes import bfloat16
-from minidl.io.arrays import Stored, to_host
+from minidl.io.arrays import Groups, Location, Stored, to_host
 
 FORMAT_VERSION = 1
 _CHUNK_BYTES = 4 << 20
 # HDF5 reads a slash as a path and ends a name at NUL, and UTF-8 has no surrogates.
 _UNSAFE = re.compile("[%/\0\ud800-\udfff]")
 _WHOLE_NAMES = {".": "%2E", "": "%"}
-
-# The names that lead from the root to a group, such as ("state", "schedule").
-Location = tuple[str, ...]
 
 
 def _escape(name: str) -> str:
@@ -34,7 +31,7 @@ def _unescape(name: str) -> str:
     return "" if name == _WHOLE_NAMES[""] else unquote(name, errors="surrogatepass")
 
 
-def serialize(groups: Mapping[Location, Mapping[str, Any]]) -> memoryview:
+def serialize(groups: Groups) -> memoryview:
     """The bytes of a file that holds `groups`.
 
     They are put together in memory because HDF5 cannot close a file cleanly once a write to it has failed.
@@ -198,10 +195,6 @@ def _attribute(node: Any, name: str) -> Any:
 @contextmanager
 def open_file(path: Path) -> Iterator[Reader]:
     """Open a file for reading. Through a Python file, HDF5 takes no lock and knows no path to look beside."""
-    with open(path, "rb") as file:
-        reader = Reader(path, file)
-        try:
-            reader.check_format()
-            yield reader
-        finally:
-            reader.close()
+    with open(path, "rb") as file, closing(Reader(path, file)) as reader:
+        reader.check_format()
+        yield reader

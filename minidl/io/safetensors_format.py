@@ -11,7 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from minidl.backend.core.dtypes import bfloat16
-from minidl.io.arrays import Stored, to_host
+from minidl.io.arrays import MODEL, Groups, Location, Stored, to_host
 
 _DTYPES = {
     "BOOL": np.dtype(bool),
@@ -22,11 +22,11 @@ _DTYPES = {
 }
 
 
-def serialize(groups: Mapping[tuple[str, ...], Mapping[str, Any]]) -> bytes:
+def serialize(groups: Groups) -> bytes:
     """The bytes of a file that holds the model's group."""
     if len(groups) > 1:
         raise ValueError("A safetensors file holds only a model. Save to an .h5 file to keep an optimizer or state.")
-    arrays = {name: to_host(value, repr(name)) for name, value in groups["model",].items()}
+    arrays = {name: to_host(value, repr(name)) for name, value in groups[MODEL].items()}
     for name, array in arrays.items():
         if name == "__metadata__" or array.dtype not in _DTYPES.values():
             raise ValueError(f"A safetensors file cannot hold {name!r} of dtype {array.dtype}. Save to an .h5 file.")
@@ -40,9 +40,9 @@ class Reader:
         self._path = path
         self._files = files
 
-    def arrays(self, location: tuple[str, ...]) -> dict[str, Stored] | None:
+    def arrays(self, location: Location) -> dict[str, Stored] | None:
         """The model's arrays, or None for any other group."""
-        return {name: self._declare(name) for name in self._files} if location == ("model",) else None
+        return {name: self._declare(name) for name in self._files} if location == MODEL else None
 
     def _declare(self, name: str) -> Stored:
         view = self._files[name].get_slice(name)

@@ -1,7 +1,7 @@
 """One file for many ranks. It holds sharded tensors whole, so any number of ranks can load it."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,7 @@ import numpy as np
 
 from minidl.distributed.group import Group, world
 from minidl.distributed.shards import shard_of
-from minidl.io.arrays import Stored, to_host
-
-Groups = Mapping[tuple[str, ...], Mapping[str, Any]]
+from minidl.io.arrays import Groups, Stored, to_host
 
 
 def whole_shape(value: Any) -> tuple[int, ...]:
