@@ -88,23 +88,21 @@ def export(
             batched = {name: {0: BATCH} for name in names}
             return export(path, model, *example_inputs, free_axes=batched, input_names=names, opset=opset, **options)
     inputs = replace(Inputs.of(model, None), takes_indices=True)
-    examples = [
-        one.numpy() if isinstance(one, Tensor) else np.asarray(Column(name, one, inputs.floating).values)
+    examples = {
+        name: one.numpy() if isinstance(one, Tensor) else np.asarray(Column(name, one, inputs.floating).values)
         for name, one in zip(names, example_inputs)
-    ]
-    free = _free_axes(
-        dict(zip(names, examples)), own.get("free_axes", {}) if input_names is None else {}, free_axes or {}
-    )
+    }
+    free = _free_axes(examples, own.get("free_axes", {}) if input_names is None else {}, free_axes or {})
     fixed = {name for axes in free.values() for name in axes.values()} <= {BATCH}
 
     def real(sizes: Mapping[str, int]) -> dict[str, Tensor]:
-        arrays = (_resized(one, free[name], sizes) for name, one in zip(names, examples))
-        return {name: tensor(one, device=inputs.device.name) for name, one in zip(names, arrays)}
+        device = inputs.device.name
+        return {name: tensor(_resized(one, free[name], sizes), device=device) for name, one in examples.items()}
 
     def run(sizes: Mapping[str, int], budget: float) -> Run:
         with rehearsing(model, budget) as rehearsal:
             blanks = {}
-            for name, one in zip(names, examples):
+            for name, one in examples.items():
                 shape = (sizes[free[name][axis]] if axis in free[name] else size for axis, size in enumerate(one.shape))
                 blanks[name] = rehearsal.blank(inputs.device, tuple(shape), one.dtype)
             return Run(Graph(opset, fixed), model, inputs, augment, blanks)
@@ -117,7 +115,7 @@ def export(
                 return run(given, math.inf)
             raise
 
-    given = {label: one.shape[axis] for name, one in zip(names, examples) for axis, label in free[name].items()}
+    given = {label: one.shape[axis] for name, one in examples.items() for axis, label in free[name].items()}
     try:
         with _evaluating(model):
             try:  # Shows the model's own errors as they are, and fills whatever it keeps between calls.
@@ -129,7 +127,7 @@ def export(
         outputs = _names("output", output_names or first.keys or own.get("outputs"), len(first.outputs))
         if len({*names, *outputs}) < len(names) + len(outputs):
             raise ValueError(f"The inputs and outputs need different names but have {names} and {outputs}.")
-        proto, weights = _proto(probes, model, free, outputs, opset)
+        proto, weights = _proto(probes, model, free, outputs)
     except Unexportable as error:
         raise NotImplementedError(f"Cannot export {error}.") from None
     columns = getattr(example_inputs[0], "columns", own.get("columns")) if columns is None else columns
@@ -210,9 +208,7 @@ def _resized(example: np.ndarray, axes: Mapping[int, str], sizes: Mapping[str, i
     return example
 
 
-def _proto(
-    probes: Probes, model: Module, free: dict[str, Any], outputs: list[str], opset: int
-) -> tuple[Any, dict[str, Tensor]]:
+def _proto(probes: Probes, model: Module, free: dict[str, Any], outputs: list[str]) -> tuple[Any, dict[str, Tensor]]:
     """The file without its weights, and those."""
     runs, merger, first = probes.runs, probes.merger, probes.runs[0]
     renamed, nodes, weights, constants = dict(zip(first.results, outputs)), [], {}, dict[Any, str]()
@@ -244,7 +240,7 @@ def _proto(
     taken = [described(name, [run.arrays[name] for run in runs]) for name in first.arrays]
     given = [described(name, [run.outputs[place] for run in runs]) for place, name in enumerate(outputs)]
     graph = helper.make_graph(nodes, type(model).__name__, taken, given)
-    version = helper.make_opsetid("", opset)
+    version = helper.make_opsetid("", first.graph.opset)
     # The oldest format that holds this opset, since runtimes refuse one that is newer than they are.
     settings = {"producer_name": "minidl", "producer_version": minidl.__version__, "opset_imports": [version]}
     return helper.make_model_gen_version(graph, **settings), weights

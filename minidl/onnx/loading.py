@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from collections.abc import Sequence
@@ -124,9 +125,7 @@ class Model(Module):
             )
         values: dict[str, Any] = {**self._host, **{name: self._checked(name, x) for name, x in given.items()}}
         for name, path in self._paths.items():
-            values[name] = self
-            for part in path:
-                values[name] = getattr(values[name], part)
+            values[name] = functools.reduce(getattr, path, self)
         device = next((one.device for one in values.values() if isinstance(one, Tensor)), None) or devices.get_device()
         # A file for one batch size often runs at others, but may have that size in its shapes.
         batches = {(shape[0], len(given[name])) for name, (_, shape) in self._inputs.items() if shape}

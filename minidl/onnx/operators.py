@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from onnx import helper
+from onnx.helper import tensor_dtype_to_np_dtype
 
 import minidl as md
 from minidl import functional as F
@@ -92,7 +92,7 @@ def _split_to_sequence(x: Tensor, split: Any = None, *, axis: int = 0, keepdims:
     if split is None and not keepdims:
         return ([*md.unbind(x, axis)],)
     sizes = split if isinstance(split, list) else [split or 1] * -(-x.shape[axis] // (split or 1))
-    return ([*_split(x, sizes, axis=axis, outputs=0)],)
+    return (_split(x, sizes, axis=axis, outputs=0),)
 
 
 def _reshape(x: Tensor, shape: Any, *, allowzero: int = 0) -> Tensor:
@@ -183,11 +183,7 @@ def _dropout(x: Tensor, ratio: Any = 0.5, training_mode: Any = None, *, seed: in
 
 
 def _drawn(draw: Callable[..., Tensor], x: Tensor, attributes: dict[str, Any]) -> Tensor:
-    return draw(x.shape, _dtype(attributes["dtype"]) if "dtype" in attributes else x.dtype, x.device)
-
-
-def _dtype(number: int) -> Any:
-    return helper.tensor_dtype_to_np_dtype(number)
+    return draw(x.shape, tensor_dtype_to_np_dtype(attributes["dtype"]) if "dtype" in attributes else x.dtype, x.device)
 
 
 def _namesakes(source: Any, *names: str) -> dict[str, Any]:
@@ -234,13 +230,13 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Gelu": lambda x, *, approximate="none": F.gelu(x, approximate),
     "Swish": lambda x, *, alpha=1.0: x * md.sigmoid(alpha * x),
     "LeakyRelu": lambda x, *, alpha=0.01: F.leaky_relu(x, alpha),
-    "PRelu": lambda x, slope: _like(F.leaky_relu(x, slope), x).astype(x.dtype),
+    "PRelu": lambda x, slope: F.leaky_relu(x, slope).astype(x.dtype),
     "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: md.clip(alpha * x + beta, 0, 1),
     "Softmax": _softmax(F.softmax),
     "LogSoftmax": _softmax(F.log_softmax),
     "Identity": lambda x: x,
     "If": lambda taken, *branches, outputs: branches[:outputs] if np.asarray(taken).item() else branches[outputs:],
-    "Cast": lambda x, *, to, saturate=1, round_mode="up": x.astype(_dtype(to)),
+    "Cast": lambda x, *, to, saturate=1, round_mode="up": x.astype(tensor_dtype_to_np_dtype(to)),
     "CastLike": lambda x, like, *, saturate=1, round_mode="up": x.astype(like.dtype),
     "Shape": lambda x, *, start=0, end=None: np.array(x.shape[start:end], np.int64),
     "Size": lambda x: np.array(math.prod(x.shape), np.int64),

@@ -84,11 +84,11 @@ def _coordinates(g: Graph, indices: Sequence[Any], shape: layout.Shape) -> Value
 
 
 def _setitem(g: Graph, out: Results, x: Tensor, index: Any, value: Any) -> Any:
-    items = _items(g, index, masks=math.prod(np.shape(value)) == 1)
-    if not any(isinstance(one, ARRAY_INDICES) for one in items):
+    single = math.prod(np.shape(value)) == 1
+    if not any(isinstance(one, ARRAY_INDICES) for one in _items(g, index, masks=single)):
         return None
     view, arrays, place = indexing._parse(x, index)
-    if len(arrays) == 1 and arrays[0].dtype == dtypes.bool_ and math.prod(np.shape(value)) == 1:
+    if len(arrays) == 1 and arrays[0].dtype == dtypes.bool_ and single:
         return None
     _items(g, index)
     chosen = indexing._select(view, arrays)

@@ -39,7 +39,7 @@ class Merger:
         self._inputs, self._made = inputs, dict[Any, Value]()
         steps = [needed(run.steps, outputs) for run in runs]
         self._note(inputs)
-        ordered = []
+        self.steps: list[Step] = []
         for step, *others in itertools.zip_longest(*steps):
             if any(other != step for other in others):
                 step, *others = map(_as_global, runs, (step, *others))
@@ -49,9 +49,8 @@ class Merger:
             first = len(self.graph.steps)
             self.graph.layer = step.layer
             sources = tuple(self._general(name, step.operator == "Reshape") for name in step.inputs)
-            ordered += [*self.graph.steps[first:], step._replace(inputs=sources)]
+            self.steps += [*self.graph.steps[first:], step._replace(inputs=sources)]
             self._note(step.outputs)
-        self.steps = ordered
 
     def _note(self, names: Sequence[str]) -> None:
         for name in names:
