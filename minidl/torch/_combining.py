@@ -81,7 +81,7 @@ def _vector_norm(x: Tensor, ord: Any = 2, axis: Axes = None, keepdims: bool = Fa
 def _any_norm(x: Tensor, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
     if ord not in (None, "fro") and len(layout.as_axes(axis, x.ndim)) > 1:
         raise NotImplementedError(f"minidl has no matrix norm of order {ord}. The nearest is linalg.vector_norm.")
-    return FUNCTIONS["norm"](x, ord, axis, keepdims)
+    return _vector_norm(x, ord, axis, keepdims)
 
 
 LINALG: dict[str, Callable[..., Any]] = {"norm": _any_norm, "vector_norm": _vector_norm, "cross": _cross}

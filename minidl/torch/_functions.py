@@ -75,19 +75,14 @@ def _median(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Any:
     return _selected(x, md.where(nan.any(axis, True), nan.argmax(axis, True), middle), axis, keepdims)
 
 
-@listed
-def _var(x: Tensor, axis: Any = None, unbiased: bool = True, keepdims: bool = False, correction: Any = None) -> Tensor:
-    return _spread("var", x, axis, unbiased, keepdims, correction)
+def _spread(name: str) -> Callable[..., Tensor]:
+    def spread(
+        x: Tensor, axis: Any = None, unbiased: bool = True, keepdims: bool = False, correction: Any = None
+    ) -> Tensor:
+        axis, unbiased = (None, axis) if isinstance(axis, bool) else (axis, unbiased)
+        return getattr(x, name)(axis=axis, keepdims=keepdims, ddof=int(unbiased) if correction is None else correction)
 
-
-@listed
-def _std(x: Tensor, axis: Any = None, unbiased: bool = True, keepdims: bool = False, correction: Any = None) -> Tensor:
-    return _spread("std", x, axis, unbiased, keepdims, correction)
-
-
-def _spread(name: str, x: Tensor, axis: Any, unbiased: bool, keepdims: bool, correction: Any) -> Tensor:
-    axis, unbiased = (None, axis) if isinstance(axis, bool) else (axis, unbiased)
-    return getattr(x, name)(axis=axis, keepdims=keepdims, ddof=int(unbiased) if correction is None else correction)
+    return spread
 
 
 @listed
@@ -215,15 +210,10 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
 def _along_classes(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def along(x: Tensor, dim: int | None = None, _stacklevel: Any = 3, dtype: Any = None) -> Tensor:
         dtype = _stacklevel if isinstance(_stacklevel, np.dtype) else dtype  # The method has its dtype there.
-        return function(x if dtype is None else x.astype(dtype), implicit_axis(x, dim))
+        axis = int(x.ndim not in (0, 1, 3)) if dim is None else dim  # The one that PyTorch picks if none is given.
+        return function(x if dtype is None else x.astype(dtype), axis)
 
-    along.__name__ = along.__qualname__ = function.__name__
     return along
-
-
-def implicit_axis(x: Tensor, dim: int | None) -> int:
-    """The axis of a softmax, or the one that PyTorch picks if none is given."""
-    return int(x.ndim not in (0, 1, 3)) if dim is None else dim
 
 
 def _product(name: str, *ranks: int) -> Callable[..., Tensor]:
@@ -251,8 +241,8 @@ def _add_term(name: str) -> Callable[..., Tensor]:
     return add_term
 
 
-_SAME = """abs acos allclose atan2 bernoulli bincount broadcast_to cdist ceil chunk clip cos cosine_similarity cumsum
-erf exp expm1 flip floor index_add isclose isfinite isinf isnan log log1p masked_fill maximum minimum multinomial
+_SAME = """abs acos allclose atan2 bernoulli bincount broadcast_to cdist ceil chunk clip cos cosine_similarity cumprod
+cumsum erf exp expm1 flip floor index_add isclose isfinite isinf isnan log log1p masked_fill maximum minimum multinomial
 nan_to_num repeat_interleave roll round rsqrt scatter_add sigmoid sign sin sqrt tanh tril triu unbind"""
 _OPERATORS = "eq ne lt le gt ge mul neg pow matmul"
 _SPELLED: dict[str, Callable[..., Any]] = {
@@ -266,7 +256,8 @@ _SPELLED: dict[str, Callable[..., Any]] = {
     "amin": lambda x, axis=None, keepdims=False: x.min(axis=axis, keepdims=keepdims),
     "nansum": lambda x, axis=None, keepdims=False: md.where(x != x, 0, x).sum(axis, keepdims),
     "count_nonzero": lambda x, axis=None: (x != 0).sum(axis),
-    "cumprod": md.cumprod,
+    **{name: _spread(name) for name in ("var", "std")},
+    **{name: _along_classes(getattr(functional, name)) for name in ("softmax", "log_softmax")},
     "topk": lambda x, k, axis=-1, largest=True, sorted=True: Selected(*md.topk(x, k, axis, largest)),
     "argsort": lambda x, axis=-1, descending=False: _sort(x, axis, descending).indices,
     "unique": lambda x, sorted=True, return_inverse=False, return_counts=False, axis=None: md.unique(
@@ -314,7 +305,6 @@ FUNCTIONS |= {"bitwise_not": operators.invert, "remainder": operators.remainder,
 FUNCTIONS |= {"mm": _product("mm", 2, 2), "bmm": _product("bmm", 3, 3), "mv": _product("mv", 2, 1)}
 FUNCTIONS |= {"dot": _product("dot", 1, 1), "addmm": _add_product, "baddbmm": _add_product}
 FUNCTIONS |= {name: _add_term(name) for name in ("addcmul", "addcdiv")}
-FUNCTIONS |= {name: _along_classes(getattr(functional, name)) for name in ("softmax", "log_softmax")}
 FUNCTIONS |= {alias: FUNCTIONS[name] for alias, name in _ALIASES.items()}
 
 

@@ -13,7 +13,6 @@ from minidl.modules import convolution, normalization
 from minidl.modules.stateless import layer_of
 from minidl.tensors import Tensor
 from minidl.tensors.tensor import is_tracked
-from minidl.torch._functions import implicit_axis
 from minidl.torch._spelling import adapted, adapted_class, alias, exported, publish, refused
 from minidl.torch.nn import _module, functional, init, utils
 from minidl.torch.nn._losses import LOSS_BASES, LOSSES
@@ -40,14 +39,14 @@ class Softmax(modules.Softmax):
     """With no `dim`, it takes the axis that PyTorch does."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.softmax(implicit_axis(x, self.dim))  # type: ignore[attr-defined]
+        return x.softmax(self.dim)  # type: ignore[attr-defined]
 
 
 class LogSoftmax(modules.LogSoftmax):
     """With no `dim`, it takes the axis that PyTorch does."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.log_softmax(implicit_axis(x, self.dim))  # type: ignore[attr-defined]
+        return x.log_softmax(self.dim)  # type: ignore[attr-defined]
 
 
 class Softmax2d(modules.Softmax):
@@ -158,14 +157,14 @@ publish(
 publish(f"{__name__}.parallel", DataParallel=DataParallel, **refused(__name__, "DistributedDataParallel"))
 alias(f"{__name__}.parallel", "data_parallel distributed")
 publish(f"{__name__}.common_types", **{f"_size_{rank}_t": int | tuple[int, ...] for rank in (1, 2, 3, "any")})
-publish(f"{__name__}.modules", **_LAYERS)
-publish(f"{__name__}.modules.utils", _ntuple=_repeated, _single=_repeated(1), _pair=_repeated(2), _triple=_repeated(3))
 publish(
     f"{__name__}.modules",
+    **_LAYERS,
     **LOSS_BASES,
     _BatchNorm=normalization._BatchNorm,
     _InstanceNorm=normalization._InstanceNorm,
     _ConvNd=convolution._Filters,
 )
+publish(f"{__name__}.modules.utils", _ntuple=_repeated, _single=_repeated(1), _pair=_repeated(2), _triple=_repeated(3))
 alias(f"{__name__}.modules", "activation batchnorm container conv distance dropout flatten instancenorm linear loss")
 alias(f"{__name__}.modules", "module normalization padding pixelshuffle pooling rnn sparse transformer upsampling")
