@@ -111,7 +111,7 @@ class PartialFC(Cost):
         """The loss of this rank's embeddings and labels together with those of the other ranks."""
         target, group, margin = self._checked(prediction, target), checked_group("PartialFC", self.group), self.margin
         wide, dtype = dtypes.wide(self.weight.dtype), compute_dtype(self.weight.dtype)
-        units = unit_vectors(prediction, (1,), wide)
+        units = unit_vectors(prediction, wide)
         counts = group._agree(f"PartialFC({self.in_features}, {self.classes})", len(prediction))
         own = slice(sum(counts[: group.rank]), sum(counts[: group.rank + 1]))
         whole = collectives.gathered(group._ranks, target.detach(), counts) if group.size > 1 else target
@@ -163,6 +163,6 @@ class PartialFC(Cost):
         # Rounded first, since 0.07 * 100 is a little more than 7.
         count = max(math.ceil(round(self.sample_rate * held, 6)), labels.size, 1)
         if count >= held or not self.training:
-            return unit_vectors(self.weight, (1,), dtype), labels
+            return unit_vectors(self.weight, dtype), labels
         rows, places = sample_classes(labels, held, count)
         return unit_rows(self.weight, rows, dtype)[0], places

@@ -38,7 +38,7 @@ def cosine_linear(x: Tensor, weight: Tensor, out_dtype: DTypeLike | None = None)
     dtype = compute_dtype(weight.dtype)
     wanted = dtype if out_dtype is None else cosine_dtype(out_dtype)
     direct = dtype if wanted == dtype else dtypes.wide(dtype)
-    result = product(unit_vectors(rows, (1,), dtype), unit_vectors(weight, (1,), dtype), False, True, None, direct)
+    result = product(unit_vectors(rows, dtype), unit_vectors(weight, dtype), False, True, None, direct)
     return (result if rows is x else result.reshape(*x.shape[:-1], weight.shape[0])).astype(wanted)
 
 

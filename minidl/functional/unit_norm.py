@@ -6,7 +6,7 @@ from minidl.autograd.observing import composite
 from minidl.backend.core import layout
 from minidl.backend.core.compute import widened
 from minidl.backend.core.dtypes import DType
-from minidl.backend.core.layout import Axes, Shape
+from minidl.backend.core.layout import Axes
 from minidl.backend.core.operators import Fixed, maximum, where
 from minidl.backend.core.reductions import sum_of
 from minidl.backend.core.scalar import Scalar
@@ -28,9 +28,9 @@ def normalize(x: Tensor, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> T
     return evaluate(_shrunk, (x, shrinkage(x, p, axes), Fixed(float(p)), float(eps)), axes, fused=True)
 
 
-def unit_vectors(x: Tensor, axes: Shape, dtype: DType, p: float = 2.0, eps: float = 1e-12) -> Tensor:
-    """`normalize`, written straight in `dtype`. The gradient has the dtype of `x`, and does not read the result."""
-    return evaluate(_normalize, (x, Fixed(p), eps, dtype), axes, fused=True)
+def unit_vectors(x: Tensor, dtype: DType) -> Tensor:
+    """`normalize(x)`, written straight in `dtype`. The gradient has the dtype of `x`, and does not read the result."""
+    return evaluate(_normalize, (x, Fixed(2.0), 1e-12, dtype), (1,), fused=True)
 
 
 def _shrunk(x: Scalar, factor: Scalar, p: float, eps: Scalar) -> Scalar:
