@@ -84,15 +84,11 @@ def group_norm(
 def _through_channels(x: Tensor, groups: Shape, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """A group norm from each channel's statistics. With the channels last, a group's few would be slow to walk."""
     wide = apply(widened, (x,))
-    means, variances = evaluate(_moments, (wide,), tuple(range(2, x.ndim)))
+    means, variances = evaluate(moments_of, (wide,), tuple(range(2, x.ndim)))
     grouped = [None if one is None else one.reshape(-1, *groups) for one in (means, variances, weight, bias)]
     pooled = evaluate(_pooled, (*grouped, 1 / groups[1], eps), (2,), fused=True)
     scale, shift = (broadcast_to(one, (len(x), *groups)).reshape(means.shape) for one in pooled)
     return apply(_normalized, (wide, means, scale, None, shift)).astype(x.dtype)
-
-
-def _moments(x: Scalar) -> tuple[Scalar, ...]:
-    return tuple(moments_of(x))
 
 
 def _pooled(

@@ -87,9 +87,9 @@ def resample(x: Tensor, maps: tuple[Resampling, ...], adjoint: bool = False) -> 
 resample.gradient()(lambda taped, grad, x, maps, adjoint: [resample(grad, maps, not adjoint)])
 
 
-def _nearest(old: int, new: int, ratio: float) -> Taps:
+def _nearest(old: int, new: int, ratio: float, shift: float = 0.0) -> Taps:
     # In float32, as PyTorch does it, so that a pixel on a border between two sources picks the same one.
-    sources = np.floor(np.arange(new, dtype=np.float32) * np.float32(ratio)).astype(np.int64)
+    sources = np.floor((np.arange(new, dtype=np.float32) + shift) * np.float32(ratio)).astype(np.int64)
     return np.minimum(sources, old - 1)[:, None], None
 
 
@@ -98,11 +98,6 @@ def _linear(old: int, new: int, ratio: float, align_corners: bool) -> Taps:
     lower, share = np.divmod(np.clip(centres, 0, old - 1), 1)
     indices = np.stack([lower, np.where(share > 0, lower + 1, -1)], axis=1).astype(np.int64)
     return indices, np.stack([1 - share, share], axis=1)
-
-
-def _nearest_centre(old: int, new: int, ratio: float) -> Taps:
-    sources = np.floor((np.arange(new, dtype=np.float32) + 0.5) * np.float32(ratio)).astype(np.int64)
-    return np.minimum(sources, old - 1)[:, None], None
 
 
 def keys(distance: Host, a: float) -> Host:
@@ -134,7 +129,11 @@ def bins(old: int, new: int) -> Taps:
     return np.where(indices < stops, indices, -1), (indices < stops) / (stops - starts)
 
 
-_PLAIN_RULES = {"nearest": _nearest, "nearest-exact": _nearest_centre, "area": lambda old, new, ratio: bins(old, new)}
+_PLAIN_RULES = {
+    "nearest": _nearest,
+    "nearest-exact": functools.partial(_nearest, shift=0.5),
+    "area": lambda old, new, ratio: bins(old, new),
+}
 
 
 def check_resizing(name: str, size: Any, scale_factor: Any, mode: str, align_corners: bool | None) -> None:

@@ -56,14 +56,9 @@ def slides_for(
     return tuple(slides)
 
 
-def window_shape(slides: tuple[Slide, ...]) -> Shape:
-    """(places, taps) for each axis in turn."""
-    return tuple(size for slide in slides for size in (slide.places, slide.taps))
-
-
-def starts_of(slides: tuple[Slide, ...], after: int = 0) -> list[Position]:
-    """Where each window starts along each padded axis, in a kernel with `after` axes behind those of the places."""
-    return [coordinate(one.places, after + len(slides) - 1 - axis, one.stride) for axis, one in enumerate(slides)]
+def starts_of(slides: tuple[Slide, ...]) -> list[Position]:
+    """Where each window starts along each padded axis, in a kernel whose last axes are those of the places."""
+    return [coordinate(one.places, len(slides) - 1 - axis, one.stride) for axis, one in enumerate(slides)]
 
 
 def _read(image: TableSymbol, fill: Scalar | None, slides: tuple[Slide, ...], *reaches: Scalar) -> Scalar:
@@ -74,10 +69,10 @@ def _read(image: TableSymbol, fill: Scalar | None, slides: tuple[Slide, ...], *r
 def windows(x: Tensor, slides: tuple[Slide, ...], fill: float | None = None) -> Tensor:
     """(..., H, W) as (..., places, taps, places, taps), with `fill` or else 0 outside. A view where possible."""
     rank, like = len(slides), x.element_strides
-    shape, strides = x.shape[:-rank] + window_shape(slides), like[-rank:]
     if all(not one.padding and one.overhang <= 0 and (one.stride >= one.span or one.places == 1) for one in slides):
-        inner = (step * factor for step, one in zip(strides, slides) for factor in (one.stride, one.dilation))
-        return x._view(shape, (*like[:-rank], *inner))
+        sizes = (size for one in slides for size in (one.places, one.taps))
+        steps = (step * factor for step, one in zip(like[-rank:], slides) for factor in (one.stride, one.dilation))
+        return x._view((*x.shape[:-rank], *sizes), (*like[:-rank], *steps))
     return _copied_windows(x, slides, fill)
 
 
