@@ -78,10 +78,11 @@ class _ClassCost(Cost):
         dtype: DType,
         target: Tensor,
         weights: Array | None = None,
-        mean_of: str = "count",
+        mean_of: str = "weights",
         name: str = "",
     ) -> tuple[Labels, Any]:
         """The checked labels, and what the sum of the terms is divided by: None if they are not summed."""
+        mean_of = "count" if weights is None else mean_of
         summed = mean_of if self.reduction == "mean" else None
         name = name or type(self).__name__
         labels = read_labels(name, shape, target, self.ignore_index, weights, summed, dtypes.wide(dtype))
@@ -112,8 +113,7 @@ class NLL(_ClassCost):
         """The reduced terms, one for each row."""
         scores, target = self._batch(prediction, target)
         weights = self._class_weights("weight", self.weight, scores)
-        mean_of = "count" if weights is None else "weights"
-        labels, divisor = self._labels(scores.shape, scores.dtype, target, weights, mean_of)
+        labels, divisor = self._labels(scores.shape, scores.dtype, target, weights)
         terms = apply(_likelihood, (scores, position(scores.shape, 1), labels.indices, labels.weights), (1,))
         loss = self._unbatched(reduce_rows(identity, (terms,), divisor), prediction)
         return self._reported(loss, divisor, scores, target, scores.shape[1])
@@ -186,11 +186,11 @@ class CrossEntropy(_ClassCost):
                     f"CrossEntropy got one score a row, {scores.shape}, and the softmax of one score is always 1. "
                     "For yes-or-no targets use BCE; or give the model an output for each class."
                 )
-            loss = self._unbatched(self._of_probabilities(scores, target, spread, *smoothing), prediction)
-            return self._reported(loss, self._fixed_divisor(scores.shape), scores, target)
-        labels, divisor = self._labels(
-            scores.shape, scores.dtype, target, weights, "count" if weights is None else "weights"
-        )
+            statistics = evaluate(_soft_statistics, (scores, target, spread, *smoothing), (1,), fused=True)
+            divisor = self._fixed_divisor(scores.shape)
+            loss = self._unbatched(reduce_rows(_soft_cross_entropy, statistics, divisor), prediction)
+            return self._reported(loss, divisor, scores, target)
+        labels, divisor = self._labels(scores.shape, scores.dtype, target, weights)
         if not self.label_smoothing:
             smoothing, spread = (), None
         elif weights is None:
@@ -201,10 +201,6 @@ class CrossEntropy(_ClassCost):
         operands = (top, rest, chosen, labels.indices, labels.weights, total, *smoothing)
         loss = self._unbatched(reduce_rows(_cross_entropy, operands, divisor), prediction)
         return self._reported(loss, divisor, scores, target, scores.shape[1])
-
-    def _of_probabilities(self, x: Tensor, target: Tensor, weights: Array | None, kept: float, share: float) -> Tensor:
-        statistics = evaluate(_soft_statistics, (x, target, weights, kept, share), (1,), fused=True)
-        return reduce_rows(_soft_cross_entropy, statistics, self._fixed_divisor(x.shape))
 
 
 def _focal(top: Scalar, rest: Scalar, chosen: Scalar, index: Scalar, alpha: Scalar, gamma: Any) -> Scalar:
@@ -238,7 +234,7 @@ class Focal(_ClassCost):
         scores, target = self._batch(prediction, target)
         alpha = self.alpha
         weights = self._class_weights("alpha", alpha, scores) if isinstance(alpha, Tensor) else None
-        labels, divisor = self._labels(scores.shape, scores.dtype, target, weights)
+        labels, divisor = self._labels(scores.shape, scores.dtype, target, weights, mean_of="count")
         top, rest, chosen, _ = row_statistics(scores, labels.indices)
         operands = (
             top,
