@@ -111,7 +111,9 @@ class LossScaler(recording.Watched):
         """Divide the optimizer's gradients by the scale, and note whether any is not finite. At most once a step."""
         if not self.enabled:
             return
-        words = self._started("unscale")
+        words = self._words
+        if words.device is None:
+            raise RuntimeError("LossScaler.unscale found no scaled loss. Call scaler.scale(loss).backward() first.")
         if id(optimizer) in self._unscaled:
             raise RuntimeError("LossScaler already unscaled these gradients. Call update() at the end of each step.")
         listed = parameters_of(optimizer)
@@ -144,7 +146,7 @@ class LossScaler(recording.Watched):
             return
         if not self._unscaled:
             raise RuntimeError("LossScaler.update has no step to judge. Call scaler.step(optimizer) first.")
-        words = self._started("update")
+        words = self._words
         arrays = [*words.values.values(), words.overflow]
         settings = (float(self.growth_factor), float(self.backoff_factor), int(self.growth_interval))
         compute(_adjust_scale, *arrays, words.overflow.buffer.device.status.fault, *settings, out=arrays)
@@ -179,11 +181,6 @@ class LossScaler(recording.Watched):
         if self._words.device:
             self._words.overflow.fill(False)
         self._unscaled = self._stepped = ()
-
-    def _started(self, method: str) -> _Words:
-        if self._words.device is None:
-            raise RuntimeError(f"LossScaler.{method} found no scaled loss. Call scaler.scale(loss).backward() first.")
-        return self._words
 
 
 _SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
