@@ -9,7 +9,7 @@ from minidl.backend.core import random
 from minidl.backend.core.array import Array
 from minidl.backend.core.compute import compute, position
 from minidl.backend.core.dtypes import DType, is_float, wide
-from minidl.backend.core.operators import Formula
+from minidl.backend.core.operators import Formula, equal
 from minidl.backend.core.scalar import Scalar
 from minidl.tensors import Tensor, creation
 
@@ -39,10 +39,6 @@ def _uniform(dtype: DType, low: Scalar, width: Scalar, *stream: Scalar) -> Scala
 
 def _normal(dtype: DType, mean: Scalar, deviation: Scalar, *stream: Scalar) -> Scalar:
     return mean + deviation * random.normal(stream, dtype)
-
-
-def _diagonal(row: Scalar, column: Scalar) -> Scalar:
-    return row == column
 
 
 def _array_of(tensor: Any) -> Any:
@@ -82,7 +78,7 @@ def eye_(tensor: Tensor) -> Tensor:
     """Make a matrix 1 on its diagonal and 0 elsewhere."""
     if _array_of(tensor).ndim != 2:
         raise ValueError(f"eye_ needs a matrix but got the shape {tensor.shape}.")
-    compute(_diagonal, position(tensor.shape, 0), position(tensor.shape, 1), out=[_array_of(tensor)])
+    compute(equal, position(tensor.shape, 0), position(tensor.shape, 1), out=[_array_of(tensor)])
     return tensor
 
 

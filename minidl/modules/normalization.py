@@ -157,15 +157,12 @@ class _RunningNorm(_Norm):
                 f"{self} needs inputs of shape {shapes} but got {x.shape}. Arrange the axes with permute or reshape."
             )
 
-    def _running(self) -> tuple[Tensor | None, Tensor | None]:
-        """The running statistics to use or update. Turning `track_running_stats` off holds them still."""
-        return (None, None) if self.training and not self.track_running_stats else (self.running_mean, self.running_var)
-
 
 class _BatchNorm(_RunningNorm):
     def forward(self, x: Tensor) -> Tensor:
         self._check_input_dim(x)
-        mean, variance = self._running()
+        held = self.training and not self.track_running_stats  # Turning it off holds the running statistics still.
+        mean, variance = (None, None) if held else (self.running_mean, self.running_var)
         count = self.num_batches_tracked if self.training and mean is not None else None
         momentum = 1 / (count + 1) if self.momentum is None and count is not None else self.momentum or 0.0
         own = self.training or mean is None
@@ -217,7 +214,7 @@ class _InstanceNorm(_RunningNorm):
         batched = max(self._shapes)
         self._check_input_dim(x, 1 - batched)
         batch, own = x if x.ndim == batched else x.unsqueeze(0), self.training or not self.track_running_stats
-        running = self._running() if self.track_running_stats else (None, None)
+        running = (self.running_mean, self.running_var) if self.track_running_stats else (None, None)
         y = normalization.instance_norm(batch, *running, self.weight, self.bias, own, self.momentum or 0.0, self.eps)
         return y if x.ndim == batched else y.squeeze(0)
 

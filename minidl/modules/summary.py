@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from minidl.autograd.modes import no_grad
@@ -41,20 +42,17 @@ def _output_shapes(model: Module, inputs: Sequence[Tensor]) -> dict[int, str]:
     """What each module, by id, first returns in eval mode. The pass sees copies of the buffers."""
     shapes: dict[int, str] = {}
 
-    def noting(module: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            result = forward(*args, **kwargs)
-            shapes.setdefault(id(module), _describe(result))
-            return result
-
-        return noted
+    def noted(module: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = forward(*args, **kwargs)
+        shapes.setdefault(id(module), _describe(result))
+        return result
 
     before, stream = [(module, dict(module.__dict__)) for module in model.modules()], random_state.state_dict()
     try:
         with no_grad():
             for module, _ in before:
                 copies = {name: buffer.clone() for name, buffer in module.named_buffers(recurse=False)}
-                module.__dict__.update(copies, training=False, forward=noting(module, module.forward))
+                module.__dict__.update(copies, training=False, forward=partial(noted, module, module.forward))
             model(*inputs)
     finally:
         for module, attributes in before:
