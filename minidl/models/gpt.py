@@ -14,6 +14,7 @@ from minidl.backend.core.operators import log, where
 from minidl.compiler import compile
 from minidl.functional.inputs import require_indices, require_number, require_sizes
 from minidl.modules.attention import head_width, split_heads
+from minidl.modules.modes import in_mode
 from minidl.tensors import Tensor, creation
 from minidl.tensors.joining import concatenate
 from minidl.tensors.sorting import topk
@@ -129,19 +130,13 @@ class GPT2(nn.Module):
             return _sample(scores.astype("float32"), temperature, top_k).astype(latest.dtype)
 
         total, window, replay = tokens.shape[1] + count, self.context, compile(draw)
-        modes = [(module, module.training) for module in self.modules()]
-        self.eval()
-        try:
+        with in_mode(False, self):
             while tokens.shape[1] < total:
                 cache.length.copy_(0)
                 drawn = [draw(start := tokens[:, -window:])]
                 for _ in range(min(self.context - start.shape[1], total - tokens.shape[1] - 1)):
                     drawn.append(replay(drawn[-1]))
                 tokens, window = concatenate([tokens, *drawn], 1), (self.context + 1) // 2
-        finally:
-            for module, training in modes:
-                if module.training != training:
-                    module.training = training
         return tokens
 
     def _adapted(self, mapping: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -23,6 +23,7 @@ from minidl.backend.core.array import Array
 from minidl.data.augmentation import Augment
 from minidl.data.columns import Column
 from minidl.io.atomic import require_writable
+from minidl.modules.modes import in_mode, lock_of
 from minidl.modules.module import Module
 from minidl.onnx.graph import Graph, Unexportable
 from minidl.onnx.loading import load
@@ -33,7 +34,6 @@ from minidl.onnx.writing import write
 from minidl.tensors.creation import tensor
 from minidl.tensors.tensor import Parameter, Tensor
 from minidl.training.inputs import Inputs
-from minidl.training.modes import in_mode, lock_of
 
 
 def export(

@@ -18,9 +18,9 @@ from minidl.backend.core.array import Array
 from minidl.backend.core.operators import clip, where
 from minidl.costs.reports import Report, listening, report
 from minidl.data.parts import each, first
+from minidl.modules.modes import in_mode
 from minidl.modules.module import Module
 from minidl.tensors.tensor import Tensor
-from minidl.training.modes import in_mode
 
 # The batch's weighting, the pairs that `Trainer.loss` gave its cost, and the divisors that the weighting led to.
 _measuring: ContextVar[tuple[Weighting | None, list[tuple[Any, Any]], list[Any]]] = ContextVar("measuring")

@@ -23,12 +23,12 @@ from minidl.backend.core.operators import isfinite
 from minidl.backend.core.random import random_state
 from minidl.compiler.compiled import deferring_ctrl_c
 from minidl.data.parts import WEIGHTS, Parts
+from minidl.modules.modes import held_still, in_mode, lock_of, warn_if_moving
 from minidl.optim.lr_scheduler import ReduceLROnPlateau
 from minidl.tensors.tensor import Tensor
 from minidl.training.checkpoints import Checkpoint, Position
 from minidl.training.history import record
 from minidl.training.inputs import Batches
-from minidl.training.modes import held_still, in_mode, lock_of, warn_if_moving
 from minidl.training.objective import Learner, modules_of
 from minidl.training.ranks import Ranks
 from minidl.training.steps import TrainingSteps
@@ -63,7 +63,6 @@ def _hooks(callbacks: Sequence[Any]) -> dict[str, list[Callable[..., None]]]:
     for one in callbacks:
         if isinstance(one, type) or not any(hasattr(one, name) for name in _HOOKS):
             raise TypeError(f"A callback is an object with one of the methods {', '.join(_HOOKS)}, but got {one!r}.")
-    callbacks = sorted(callbacks, key=lambda one: getattr(one, "_copies_logs", False))
     methods = {name: [getattr(one, name) for one in callbacks if hasattr(one, name)] for name in _HOOKS}
     return {
         name: [one for one in found if getattr(one, "__func__", None) is not getattr(Callback, name)]
@@ -176,6 +175,7 @@ class Run:
 
     def fit(self, epochs: int, resume: bool, callbacks: Sequence[Any], progress: bool) -> None:
         """Train until `epochs` are finished, or until something stops the run."""
+        callbacks = sorted(callbacks, key=lambda one: getattr(one, "_copies_logs", False))
         position, self._hooks, self._modules = self.position, _hooks(callbacks), modules_of(self.learner).values()
         self._health = Health(self.learner, position, self.ranks, self.steps.inputs.device)
         self._begin(epochs, resume)
@@ -186,8 +186,11 @@ class Run:
             setting(taping=True),
             ExitStack() as stack,
         ):
-            self._call("on_fit_start")
-            stack.callback(self._call, "on_fit_end")
+            ends: list[Callable[..., None]] = []  # Of those that have started, in case a later one cannot.
+            stack.callback(self._call, ends)
+            for own in (_hooks([one]) for one in callbacks):
+                self._call(own["on_fit_start"])
+                ends += own["on_fit_end"]
             if self.checkpoint is not None:
                 with lock_of(self.learner.model):
                     self.checkpoint.settings.start()
@@ -264,7 +267,7 @@ class Run:
             if schedule is not None:
                 schedule.step()
             if watched:
-                self._call("on_step_end")
+                self._call(self._hooks["on_step_end"])
             pause = self.stopping or position.step >= progress.due
             if not last and (self.ranks.any(pause) if together else pause) and self._pause():
                 return False
@@ -301,7 +304,7 @@ class Run:
         awaited = plateau and watched not in logs  # A callback may log it.
         if learner.scheduler is not None and learner.schedule_every == "epoch" and not awaited:
             learner.scheduler.step(*([logs[watched]] if plateau else []))
-        self._call("on_epoch_end", logs)
+        self._call(self._hooks["on_epoch_end"], logs)
         if awaited:
             if watched not in logs:
                 raise ValueError(f"schedule_monitor is {watched!r}, but the history has {list(logs)}. Name one.")
@@ -309,16 +312,16 @@ class Run:
         if self.checkpoint is not None:
             self.checkpoint.save()
 
-    def _call(self, hook: str, *arguments: Any) -> None:
-        for method in self._hooks[hook]:
+    def _call(self, methods: Sequence[Callable[..., None]], *logs: Any) -> None:
+        for method in methods:
             try:
-                method(self.learner, *arguments)
+                method(self.learner, *logs)
             except KeyboardInterrupt:
                 if self.interrupted:
                     raise
                 self._interrupt()
-            if hook == "on_epoch_end":
-                record(self.position.history, self.position.epoch, *arguments)
+            if logs:
+                record(self.position.history, self.position.epoch, *logs)
 
     def _interrupt(self) -> None:
         self.stopping = self.interrupted = True

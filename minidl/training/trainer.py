@@ -21,6 +21,7 @@ from minidl.data.lengths import LengthBatches
 from minidl.data.parts import Parts, each
 from minidl.distributed import Group
 from minidl.functional.inputs import require_number
+from minidl.modules.modes import in_mode, lock_of
 from minidl.modules.module import Module
 from minidl.optim.groups import parameters_of
 from minidl.tensors.tensor import Tensor
@@ -29,7 +30,6 @@ from minidl.training.history import History
 from minidl.training.inputs import Batches, Inputs
 from minidl.training.judging import OfEmbeddings
 from minidl.training.metrics import Mean, Tally, named_metrics
-from minidl.training.modes import in_mode, lock_of
 from minidl.training.objective import call, cost_of, modules_of, sharing_ranks
 from minidl.training.ranks import Ranks
 from minidl.training.run import Run, require_own_paths

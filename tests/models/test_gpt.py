@@ -83,6 +83,12 @@ def test_generating_goes_past_the_context_and_draws_among_the_top(device):
     assert set(found[:, 1].tolist()) == set(md.topk(model(start)[0, 0], 3)[1].tolist())
 
 
+def test_generating_leaves_a_frozen_model_its_mode():
+    model = small().freeze()
+    model.generate(md.zeros((1, 1), "int64"), 1)
+    assert all(module.training for module in model.unfreeze().modules())
+
+
 def test_an_output_layer_of_its_own_is_refused():
     model = small()
     state = {f"transformer.{key}": value for key, value in model.state_dict().items()}

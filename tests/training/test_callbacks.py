@@ -43,6 +43,23 @@ def test_hooks_come_in_order_and_the_last_comes_even_after_an_error():
     assert calls == ["start", 1, 2, (1, True), 3, "end"]
 
 
+def test_callbacks_that_started_are_ended_if_a_later_one_cannot_start(device):
+    class Noting(training.Callback):
+        def __init__(self, starts):
+            self.starts = starts
+
+        def on_fit_start(self, trainer):
+            assert self.starts
+
+        def on_fit_end(self, trainer):
+            ended.append(self)
+
+    ended, callbacks = [], [Noting(True), Noting(False), Noting(True)]
+    with pytest.raises(AssertionError):
+        trainer_of().fit(X, Y, callbacks=callbacks)
+    assert ended == callbacks[:1]
+
+
 def test_early_stopping_restores_the_best_weights_and_stays_stopped_when_resumed(device, tmp_path):
     snapshots = Snapshots()
     for _ in range(2):
