@@ -35,7 +35,7 @@ class Call:
     @property
     def operands(self) -> Sequence[View]:
         """The inputs followed by the outputs."""
-        return self.inputs + self.outputs
+        return (*self.inputs, *self.outputs)
 
     @property
     def device(self) -> Any:

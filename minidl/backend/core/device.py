@@ -104,7 +104,10 @@ class Device(ABC):
         return type(self).__name__
 
     def restatement(self, call: Call) -> str | None:
-        """The name of a lowering that suits this device better than `call` does. The passes see only its work."""
+        """The name of a lowering that suits this device better than `call` does.
+
+        A recording gets its work in the call's place. In eager mode `run` gets the call, and follows this itself.
+        """
         return None
 
     def fuses(self, call: Any) -> bool:

@@ -30,7 +30,7 @@ def jobs_for(work: Work, machine: Machine, kept: Kept | None = None) -> Iterator
     fused = work if isinstance(work, Fused) and can_fuse(work) else None
     call: Any = fused.call if fused else work
     if isinstance(call, Matmul | Convolution) and call.inputs[0].dtype in dtypes.HALVES:
-        yield from _in_float32(call, machine, fused)
+        yield from _in_float32(call, machine, fused, kept)
     elif isinstance(call, Matmul):
         yield from matmul_jobs(call, machine, fused, kept)
     elif isinstance(call, Convolution):
@@ -44,9 +44,10 @@ def jobs_for(work: Work, machine: Machine, kept: Kept | None = None) -> Iterator
     elif isinstance(call, Scan):
         yield from scan_jobs(call)
     else:
-        kept = {} if isinstance(call, Recurrence) and call.length > 1 else None
+        kept = Kept(call.inputs[0]) if isinstance(call, Recurrence) and call.length > 1 else None
         for simpler in lowered(call)[0]:
-            yield from jobs_for(simpler, machine, kept)
+            shares = kept and isinstance(simpler, Matmul) and simpler.inputs[1].buffer is kept.b.buffer
+            yield from jobs_for(simpler, machine, kept if shares else None)
 
 
 def can_fuse(fused: Fused) -> bool:
@@ -61,7 +62,7 @@ def can_fuse(fused: Fused) -> bool:
     return fits and not rounds_apart and as_matrix(fused) is not None
 
 
-def _in_float32(call: Call, machine: Machine, fused: Fused | None) -> Iterator[Job]:
+def _in_float32(call: Call, machine: Machine, fused: Fused | None, kept: Kept | None) -> Iterator[Job]:
     """The call on wide copies. An epilogue reads the wide result, and rounds it itself."""
 
     def wide(view: View) -> View:
@@ -69,10 +70,15 @@ def _in_float32(call: Call, machine: Machine, fused: Fused | None) -> Iterator[J
         strides = strides if fused and view is call.outputs[0] else layout.dense_strides(view.shape, strides)
         return temporary(view, (layout.extent(view.shape, strides)[1],), dtypes.float32).restride(view.shape, strides)
 
-    inputs, outputs = tuple(map(wide, call.inputs)), tuple(map(wide, call.outputs))
-    for view, copy in zip(call.inputs, inputs):
-        yield from formula_jobs(identity, view, out=copy)
-    work: Call = replace(call, inputs=inputs, outputs=outputs)
+    inputs, outputs = [*map(wide, call.inputs)], tuple(map(wide, call.outputs))
+    for number, view in enumerate(call.inputs):
+        if number == 1 and kept and kept.wide is not None:
+            inputs[1] = kept.wide
+        else:
+            yield from formula_jobs(identity, view, out=inputs[number])
+    if kept:
+        kept.wide = inputs[1]
+    work: Call = replace(call, inputs=tuple(inputs), outputs=outputs)
     if fused:
         kernel, number, dtype = fused.epilogue, fused.result_slot, call.outputs[0].dtype
         slots, arguments = list(kernel.slots), list(fused.work.arguments)
@@ -80,6 +86,6 @@ def _in_float32(call: Call, machine: Machine, fused: Fused | None) -> Iterator[J
         stores = rewritten(kernel.stores, lambda old, _: cast(old, dtype) if old is load(number, dtype) else None)
         epilogue = Launch(replace(kernel, slots=tuple(slots), stores=stores), arguments)
         work = Fused.of(work, epilogue, fused.row_axes, keeps_result=False)
-    yield from jobs_for(work, machine)
+    yield from jobs_for(work, machine, kept)
     for view, copy in list(zip(call.outputs, outputs))[bool(fused) :]:
         yield from formula_jobs(identity, copy, out=view)

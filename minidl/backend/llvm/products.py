@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,8 +19,6 @@ from minidl.backend.llvm.nests import LANES
 from minidl.backend.llvm.tiles import LOOK_AHEAD, multiply_thin, multiply_tile, pack_panels, pack_strips
 
 Axes: TypeAlias = tuple[tuple[int, int], ...]  # The sizes and strides of the axes that an index counts through.
-# Starts empty, and lets products of one shape with the same single matrix b pack it only once.
-Kept: TypeAlias = dict[str, Any]
 
 # The most columns of a task, and the elements of its panels and of its result, which share the second cache.
 # Processors with narrower vectors have less of that.
@@ -41,6 +40,15 @@ class Operand(NamedTuple):
     between: int
     rows: Axes
     columns: Axes
+
+
+@dataclass
+class Kept:
+    """What products of one shape with the same single matrix `b` make of it only once."""
+
+    b: View
+    wide: View | None = None  # Its copy in float32.
+    packed: dict[str, Any] | None = None  # The words that lead to its panels.
 
 
 def size_of(axes: Axes) -> int:
@@ -192,8 +200,9 @@ def _tasks(
     depth = evenly(share, panels // max(evenly(columns, most_columns), 128), LANES)
     run, shape = run_of(b.columns), (batch, terms, rows, columns)
     transposing, last = run < columns and run % lanes > 0, (columns - 1) % width + 1
-    if run_of(a.rows) == rows > height and columns > width:
-        a = yield from _in_strips(a, batch, height)
+    reach = 1 + sum((size - 1) * abs(stride) for size, stride in (*a.rows, *a.columns))
+    if run_of(a.rows) == rows > height and columns > width and rows * terms <= reach:  # Windows may overlap.
+        a = yield from _in_strips(a, batch if a.between else 1, height)
     tiles = [
         multiply_tile(dtype, lanes, count, pieces(size, lanes), size % lanes > 0)
         for count in (min(height, rows), rows % height or height)
@@ -215,14 +224,15 @@ def _tasks(
     )
     if kept is not None:
         pitch = pieces(terms, LANES) * LANES
-        if not kept:
+        if kept.packed is None:
             panels = temporary(b.view, (pieces(columns, across) * across, pitch))
             block = 1, share, max(rows, 1), across
             yield Job(pack_block(dtype), [*words, panels, pitch], shape, block, share * across * _PACK_CYCLES)
-            kept.update(b=panels, b_terms=offsets(((terms, across),)), b_columns=offsets(((columns, pitch),)), pack=0)
+            starts = offsets(((terms, across),)), offsets(((columns, pitch),))
             lines = fetching(np.arange(0, depth * across, lanes), dtype, for_b, depth)
-            kept.update(zip(("b_lines", "b_count", "b_pace"), lines))
-        words = words._replace(**kept)
+            names = "b", "b_terms", "b_columns", "b_lines", "b_count", "b_pace", "pack"
+            kept.packed = dict(zip(names, (panels, *starts, *lines, 0), strict=True))
+        words = words._replace(**kept.packed)
     room = (depth + bool(epilogue.pitch) * down) * across * dtype.itemsize
     cycles = down * across * share / (2 * lanes) + epilogue.cycles
     yield Job(multiply_block(dtype), [*words, *epilogue.words], shape, (1, share, down, across), cycles, room)
@@ -237,4 +247,4 @@ def _in_strips(a: Operand, batch: int, height: int) -> Generator[Job, None, Oper
     block = 1, evenly(rows, _STRIPS_BLOCK[0] * height, height), evenly(terms, _STRIPS_BLOCK[1])
     words = a.view, a.between, strips, between, offsets(a.columns), terms
     yield Job(pack_strips(a.view.dtype, height), words, (batch, rows, terms), block, math.prod(block) * _PACK_CYCLES)
-    return Operand(strips, between, ((pieces(rows, height), apart), (height, 1)), ((terms, height),))
+    return Operand(strips, a.between and between, ((pieces(rows, height), apart), (height, 1)), ((terms, height),))

@@ -171,6 +171,28 @@ def test_attention_needs_no_memory_for_its_scores(host):
     assert program.scratch == 0 and program.room < 2048 * 2048 // 4
 
 
+def scratch_of(function, monkeypatch):
+    """The most bytes of temporaries that any one operation of an eager function takes."""
+    monkeypatch.setattr(programs, "_programs", {})
+    function()
+    return max(program.scratch for program in programs._programs.values())
+
+
+def test_a_16_bit_recurrent_weight_is_widened_once(natively, monkeypatch):
+    layer, x = nn.GRU(3, 200).astype("bfloat16"), md.tensor(whole(30, 5, 3), "bfloat16")
+    assert scratch_of(lambda: layer(x), monkeypatch) < 4 * 600 * 200 * 4  # It has 30 steps.
+    found = layer(x)[0].astype("float32").numpy()
+    np.testing.assert_allclose(found, layer.astype("float32")(x.astype("float32"))[0].numpy(), atol=2**-6)
+
+
+def test_a_factor_that_repeats_its_elements_is_not_written_out(natively, monkeypatch):
+    a, b = whole(200, 50), whole(8, 200, 80)
+    assert scratch_of(lambda: md.tensor(a).T @ md.tensor(b), monkeypatch) < 2 * a.nbytes
+    np.testing.assert_array_equal((md.tensor(a).T @ md.tensor(b)).numpy(), a.T @ b)
+    layer, x = nn.Conv1d(3, 80, 21), md.tensor(whole(1, 3, 220))
+    assert scratch_of(lambda: layer(x).sum().backward(), monkeypatch) < 200 * 3 * 21 * 4
+
+
 def network():
     return nn.Sequential(
         *(nn.Conv2d(3, 40, 3, padding=1, bias=False), nn.BatchNorm2d(40), nn.SiLU()),
