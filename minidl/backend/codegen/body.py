@@ -10,7 +10,6 @@ from minidl.backend.codegen.schedule import Schedule, closing, saves_by_part, st
 from minidl.backend.codegen.statements import Point, Writer, every
 from minidl.backend.codegen.tiles import TileWriter, sharing_order
 from minidl.backend.core import nodes
-from minidl.backend.core.dtypes import bool_
 from minidl.backend.core.kernel import Kernel, roots_of
 from minidl.backend.core.nodes import Node
 from minidl.backend.core.primitives import cost_of
@@ -62,7 +61,7 @@ class _Launch:
                 self._element(first, width)
             if tail:
                 item, total = first + items * (width - 1), self._count("elements", size)
-                with writer.inside(If(apply("less_equal", items, first, dtype=bool_) & (item < total), [])):
+                with writer.inside(If(item < total, [], otherwise=True)):
                     self._element(item, 1)
         else:
             # Threads past the end must still reach the barriers, so they repeat the last element and store nothing.

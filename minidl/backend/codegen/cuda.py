@@ -145,8 +145,8 @@ def _statement(statement: Statement, schedule: Schedule) -> Iterator[str]:
                 yield _guarded(access.guard, f"store_vector({place}, {array});")
             else:
                 yield from _each_lane(lanes, _guarded(access.guard, f"store({place}, {text});"))
-        case If(Value() as condition, body):
-            yield from _block(f"if ({expression(condition)})", body, schedule)
+        case If(Value() as condition, body, otherwise):
+            yield from _block(f"{'else ' * otherwise}if ({expression(condition)})", body, schedule)
         case For(counter, start, stop, step, unroll, body):
             name, first = counter.detail, f"{TYPES[counter.dtype]} {counter.detail} = {expression(start)}"
             yield from [f"#pragma unroll {unroll}"] if unroll else []

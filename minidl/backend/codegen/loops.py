@@ -107,6 +107,7 @@ class If(NamedTuple):
 
     condition: Value | None
     body: list[Statement]
+    otherwise: bool = False  # Whether it also needs the condition of the `If` just before it to have failed.
 
 
 class For(NamedTuple):

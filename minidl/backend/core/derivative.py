@@ -129,7 +129,22 @@ def gradients(
         grads = [None if one is None else Scalar(one) for one in found]
         if (grad := _through(state, [*map(Scalar, parts)], grads, share, moving)) is not None:
             spread(state.args[0], grad)
-    return [gathered(source) for source in sources]
+    return [grad and _with_one_factor(grad, moving, slots) for grad in map(gathered, sources)]
+
+
+def _with_one_factor(grad: Node, known: Collection[Node], slots: Collection[int]) -> Node:
+    """`grad`, with an exponential's factors that are per row multiplied first. The formula computes `known`."""
+    moving = varying([grad], slots)
+
+    def regrouped(old: Node, args: tuple[Node, ...]) -> Node | None:
+        if old.op != "multiply" or old not in moving or (inner := old.args[0]).op != "multiply" or inner in known:
+            return None
+        if inner.args[0].op != "fast_exp" or not moving.isdisjoint((inner.args[1], old.args[1])):
+            return None
+        power, factor = args[0].args
+        return (Scalar(power) * (Scalar(factor) * Scalar(args[1])))._node
+
+    return nodes.rewrite([grad], regrouped)[grad]
 
 
 def _through(
